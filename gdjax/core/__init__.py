@@ -1,0 +1,1 @@
+"""The cost, the losses and the descent loop, in pure JAX."""

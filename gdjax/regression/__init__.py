@@ -1,0 +1,1 @@
+"""Regression: the basis, the compressed table, the solvers and their results."""

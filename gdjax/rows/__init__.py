@@ -1,0 +1,1 @@
+"""Arrays, frames and files as blocks of rows, and sums over those blocks."""

@@ -1,0 +1,65 @@
+"""What every source of data becomes: rows that can be read, and read again, in blocks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+# A NumPy or a JAX array: block functions are written once for both.
+Array: TypeAlias = Any
+
+
+class Block(NamedTuple):
+    """Consecutive rows, in any real dtype and memory order."""
+
+    X: Array  # (b, n)
+    y: Array  # (b, k); k is 0 when there is no target
+    weights: Array | None = None  # (b,)
+    groups: Array | None = None  # (b,) integer codes from 0: clusters or folds
+
+    def take(self, rows: Any) -> "Block":
+        return Block(*(None if part is None else part[rows] for part in self))
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the source, and how it turns into columns of X.
+
+    A date becomes days since 1970-01-01 UTC. A category becomes one indicator for each level
+    after the first, which is the reference.
+    """
+
+    name: str
+    kind: Literal["number", "date", "category"] = "number"
+    levels: tuple[str, ...] = ()
+    eps: float = 2.0**-52  # relative spacing of the type that the values were stored in
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of its columns in X."""
+        if self.kind == "category":
+            return tuple(f"{self.name}[{level}]" for level in self.levels[1:])
+        return (f"{self.name}[days]" if self.kind == "date" else self.name,)
+
+
+@dataclass
+class LeftOut:
+    """Rows that the latest complete pass left out."""
+
+    missing: int = 0  # a used column had no value
+    unseen: int = 0  # a category was not among the known levels
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A source. Each call of `read` starts a new pass over the same rows, in the same order."""
+
+    read: Callable[[], Iterator[Block]]
+    columns: tuple[Column, ...]
+    targets: tuple[str, ...]
+    groups: tuple[str, ...] = ()  # the label of each code in `Block.groups`
+    left_out: LeftOut = field(default_factory=LeftOut)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the columns of X."""
+        return tuple(name for column in self.columns for name in column.names)

@@ -1,0 +1,1 @@
+"""Independent checks, sharing no code with the fast path."""
