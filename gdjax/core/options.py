@@ -1,0 +1,92 @@
+"""Checks on the arguments of a descent."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.core.step import Tree
+from gdjax.errors import DataError
+
+MOST_STEPS = 2**31 - 2**8  # steps are counted in 32 bits
+
+
+def whole_number(name: str, value: Any, least: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, jax.core.Tracer):
+        raise DataError(f"{name} sets array shapes, so it must be static under a JAX transform")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, Integral):
+        raise DataError(f"{name} must be an integer, not {value!r}")
+    if not least <= int(number) <= MOST_STEPS:
+        raise DataError(f"{name} must be from {least} to {MOST_STEPS:,}, not {value}")
+    return int(number)
+
+
+def real_number(name: str, value: Any, *, zero: bool = False) -> Any:
+    """A positive number as a Python float, which leaves θ's dtype alone. Tracers pass through."""
+    if value is None or (isinstance(value, jax.core.Tracer) and not value.shape):
+        return value
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise DataError(f"{name} must be one number, not {value!r}")
+    if not 0 <= number < math.inf or (number == 0 and not zero):
+        raise DataError(f"{name} must be finite and {'≥' if zero else '>'} 0, not {value}")
+    return float(number)
+
+
+def arrays(name: str, tree: Tree) -> Tree:
+    """The tree with leaves that JAX accepts. Large host arrays move now, and so only once."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, float | int | jax.Array):
+            return leaf
+        array = np.asarray(leaf)
+        if array.dtype.kind in "OSUMm":
+            raise DataError(f"{name} must hold only numbers and numeric arrays, not {leaf!r:.80}")
+        return jax.device_put(array) if array.nbytes > 2**16 else array
+
+    return jax.tree.map(convert, tree)
+
+
+def parameters(theta0: Tree) -> Tree:
+    theta0 = arrays("theta0", theta0)
+    leaves = jax.tree.leaves(theta0)
+    if not any(map(np.size, leaves)) or any(map(np.iscomplexobj, leaves)):
+        raise DataError(f"theta0 must hold at least one number, all real, not {theta0!r:.80}")
+    return theta0
+
+
+def batch_rows(batch_size: Any, data: Tree) -> int | None:
+    size = whole_number("batch_size", batch_size, 1)
+    if size is None:
+        return None
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(data)]
+    lengths = {shape[0] if shape else 0 for shape in shapes}
+    if len(lengths) != 1 or 0 in lengths:
+        raise DataError(
+            f"batch_size needs data arrays with the same number of rows, not of shapes {shapes}"
+        )
+    return min(size, *lengths)
+
+
+def random_key(key: Any) -> Any:
+    """A JAX key, from a key of either style or from a seed."""
+    if key is None or isinstance(key, Integral):
+        return jax.random.key(int(key or 0))
+    try:
+        return jax.random.wrap_key_data(jax.random.key_data(key).reshape(2))
+    except TypeError:
+        raise DataError(f"key must be one jax.random.key or an integer, not {key!r}") from None
+
+
+def first_not_finite(name: str, tree: Tree) -> str | None:
+    """The place of the first NaN or infinity, such as 'data[0][3, 1] is nan'."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        for index in np.argwhere(~np.isfinite(leaf))[:1]:
+            place = f"{name}{jax.tree_util.keystr(path)}{index.tolist() or ''}"
+            return f"{place} is {np.asarray(leaf)[tuple(index)]}"
+    return None
