@@ -1,0 +1,79 @@
+"""A file of rows, with the options that settle what its contents leave open."""
+
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TypeAlias
+
+from gdjax.errors import DataError
+
+PathName: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class File:
+    """A path, glob or list of paths. An option left as None is worked out from each file.
+
+    Attributes:
+        separator: The character between fields. A space stands for any run of spaces and tabs.
+        decimal: The decimal mark, "." or ",". The other one then groups thousands.
+        header: Whether the first row names the columns. If not, they are named 0, 1, ….
+        skip: The number of lines above the table.
+        footer: The number of lines below the table, such as totals.
+        sheet: The name of a workbook's sheet.
+        encoding: The text encoding, such as "cp1252" or "utf-16".
+        date_format: The `strptime` format of dates that do not start with the year.
+    """
+
+    path: PathName | Sequence[PathName]
+    _: KW_ONLY
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip: int | None = None
+    footer: int | None = None
+    sheet: str | None = None
+    encoding: str = "utf-8"
+    date_format: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.separator == r"\t":  # a tab, as typed in a shell
+            object.__setattr__(self, "separator", "\t")
+        if (mark := self.separator) is not None and (
+            len(mark) != 1 or not mark.isascii() or mark in '"\r\n'
+        ):
+            raise DataError(f"the option separator must be one ASCII character, not {mark!r}")
+        if self.decimal not in (None, ".", ","):
+            raise DataError(f"the option decimal must be '.' or ',', not {self.decimal!r}")
+        if self.header is not None and not isinstance(self.header, bool):
+            raise DataError(f"the option header must be true or false, not {self.header!r}")
+        for option, lines in (("skip", self.skip), ("footer", self.footer)):
+            if lines is not None and (not isinstance(lines, int) or lines < 0):
+                raise DataError(f"the option {option} must be a number of lines, not {lines!r}")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise DataError(f"{self.encoding!r} is not a known encoding") from None
+
+    def paths(self) -> list[str]:
+        """The files meant, in the order given, and sorted within each glob."""
+        patterns = [self.path] if isinstance(self.path, str | os.PathLike) else self.path
+        if not patterns:
+            raise DataError("the list of files is empty")
+        return [path for pattern in patterns for path in _matches(os.fspath(pattern))]
+
+
+def _matches(pattern: str) -> list[str]:
+    path = os.path.expanduser(pattern)
+    if os.path.isfile(path):
+        return [path]
+    if os.path.isdir(path):
+        example = os.path.join(pattern, "*.csv")
+        raise DataError(f"{pattern} is a folder: name its files with a glob, such as {example!r}")
+    if os.path.exists(path):
+        raise DataError(f"{pattern} is a pipe or device, which cannot be read twice: save it first")
+    if found := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
+        return found
+    note = " (only local files are read)" if "://" in pattern else ""
+    raise DataError(f"{pattern}: no such file{note}")
