@@ -1,17 +1,18 @@
 """Work on the next pieces of a table while the caller uses this one."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar
 
+from gdjax.rows.threads import cores
+
 T = TypeVar("T")
 U = TypeVar("U")
 
 # Each worker holds a piece, so the cap also bounds memory.
-WORKERS = min(os.cpu_count() or 1, 6)
+WORKERS = min(cores(), 6)
 
 
 def ahead(work: Callable[[T], U], items: Generator[T, None, None]) -> Generator[U, None, None]:

@@ -11,7 +11,7 @@ MISSING = frozenset(
     {"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null"}
 )
 # No value among numbers or dates, in any letter case. "None" and "Na" can be real categories.
-_NO_NUMBER = frozenset({cell.lower() for cell in MISSING} | {"none", "-nan", r"\n"})
+NO_NUMBER = frozenset({cell.lower() for cell in MISSING} | {"none", "-nan", r"\n"})
 BOOLEANS = {"false": 0.0, "true": 1.0}
 
 NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)", re.IGNORECASE)
@@ -22,7 +22,7 @@ _GROUPED = {
 _SWAP_MARKS = str.maketrans(".,", ",.")
 # These two match more than can be read, so that an odd spelling is an error and not a category.
 NUMBER_LIKE = re.compile(
-    r"[-+−(<>~$€£¥\s]*([.,]?\d+([.,'’\s]\d{3})*([.,]\d*)?(e[-+]?\d+)?|inf(inity)?)[-%)$€£¥\s]*",
+    r"[-+−($€£¥\s]*([.,]?\d+([.,'’\s]\d{3})*([.,]\d*)?(e[-+]?\d+)?|inf(inity)?)[-%)$€£¥\s]*",
     re.IGNORECASE,
 )
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -44,7 +44,7 @@ class Spelling(NamedTuple):
 
 def is_blank(cell: str) -> bool:
     """Whether a cell among numbers or dates has no value."""
-    return cell.strip().lower() in _NO_NUMBER
+    return cell.strip().lower() in NO_NUMBER
 
 
 def is_value(cell: str) -> bool:
@@ -70,7 +70,7 @@ def number(cell: str, spelling: Spelling) -> float:
                 "the file uses as its decimal mark"
             )
         raise ValueError(
-            "is not a number: correct it, or name the column in categorical if it holds categories"
+            "is not a number: correct it or, for a feature with categories, name it in categorical"
         )
     value = float(digits)
     # Longer runs of digits are how some programs print large floats.
@@ -121,6 +121,8 @@ def shortest(level: str, spelling: Spelling) -> str:
 
     Plain digits stay as they are, which keeps leading zeros and long codes.
     """
+    if level.lower() in BOOLEANS:
+        return level.lower()
     digits = level.translate(_SWAP_MARKS) if spelling.decimal == "," else level
     if not NUMBER.fullmatch(digits) or digits.lstrip("-").isdigit():
         return level

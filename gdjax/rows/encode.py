@@ -61,7 +61,7 @@ class Encoding:
             ]
             joined = _side_by_side(values, piece.rows)
             if not np.isfinite(joined).all():
-                for row, i in np.argwhere(np.isinf(joined))[:1]:
+                for row, i in np.argwhere(np.isinf(joined))[:1].tolist():
                     raise piece.error(columns[i].name, row, f"{joined[row, i]} is not finite")
                 missing[np.isnan(joined).any(axis=1)] = True
             return joined
@@ -71,7 +71,7 @@ class Encoding:
         if self.weights is None:
             return Block(X, y), missing
         weights = matrix([Column(self.weights)])[:, 0]
-        for row in np.flatnonzero(weights < 0)[:1]:
+        for row in np.flatnonzero(weights < 0)[:1].tolist():
             raise piece.error(self.weights, row, f"the weight {weights[row]} is negative")
         return Block(X, y, weights), missing
 

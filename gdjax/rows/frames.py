@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from gdjax.errors import DataError
-from gdjax.rows.parts import Part, Stretch, Stretches, piece_rows
+from gdjax.rows.cells import Spelling
+from gdjax.rows.parts import Part, Stretches, sliced
+from gdjax.rows.values import Text
 
 _FRAMES = {
     ("pandas", "DataFrame"),
@@ -47,13 +49,6 @@ def frame_part(frame: Any) -> Part:
     return Part("the frame", names, read, first_row=0)
 
 
-def sliced(columns: Sequence[Any], rows: int) -> Stretches:
-    step = piece_rows(len(columns))
-    for start in range(0, rows, step):
-        stop = min(start + step, rows)
-        yield Stretch([column[start:stop] for column in columns], stop - start, stop / rows)
-
-
 def _names(frame: Any) -> list[str]:
     if _library(frame) == "pandas":
         return [str(name) for name in frame.columns]
@@ -69,26 +64,26 @@ def _columns(frame: Any, positions: Sequence[int]) -> list[Any]:
 
 
 def as_column(series: Any) -> Any:
-    """A series or a one-dimensional array as a NumPy or Arrow array, uncopied if it is numeric."""
+    """A series or a one-dimensional array as something that slices, uncopied if it is numeric."""
     if _library(series) == "pyarrow":
         return series
     if _library(series) == "polars":
         return series.to_arrow()
-    plain = isinstance(series.dtype, np.dtype) and not hasattr(series, "fill_value")  # no mask
-    if plain and series.dtype.kind not in "OUST":
+    if str(series.dtype).startswith("Sparse"):
+        series = series.sparse.to_dense()
+    elif str(series.dtype) == "category" and series.dtype.categories.dtype.kind == "O":
+        series = series.map(str, na_action="ignore").astype("category")  # as pd.cut's intervals
+    masked = ("numpy", "MaskedArray") in _classes(series)
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind not in "OUST" and not masked:
         return np.asarray(series)
     import pyarrow as pa
 
-    if plain and series.dtype.kind == "S":
-        series = series.astype(str)
     try:
-        return pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # mixed types, such as a word among numbers
-        return pa.array([None if cell is None else str(cell) for cell in _without_nulls(series)])
-
-
-def _without_nulls(series: Any) -> Any:
-    return series.astype(object).where(series.notna(), None) if _library(series) else series
+        return pa.array(
+            series.astype(str) if series.dtype.kind == "S" else series, from_pandas=True
+        )
+    except (pa.ArrowException, TypeError, OverflowError):  # such as a word among numbers
+        return Text.of(("" if cell is None else str(cell) for cell in series), Spelling())
 
 
 def named_columns(values: Any, default: str) -> list[tuple[str, Any]]:

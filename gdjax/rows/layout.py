@@ -12,7 +12,7 @@ from gdjax.rows.file import File
 Row: TypeAlias = list[str]  # stripped cells
 
 SAMPLE_ROWS = 200
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 # 1.234 and 1,234 could be thousands. Any other use of a mark shows it to be the decimal one.
 _EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL = re.compile(r"[-+−]?(?:\d*|\d{1,3}(?:([.,'’\s])\d{3})+)(?!\1)([.,])\d+(?:[eE][-+]?\d+)?")
@@ -29,11 +29,11 @@ class Layout(NamedTuple):
         return len(trimmed(self.names))
 
 
-def trimmed(row: Row) -> Row:
+def trimmed(row: Sequence[str]) -> Row:
     end = len(row)
     while end and not row[end - 1].strip():
         end -= 1
-    return row[:end]
+    return list(row[:end])
 
 
 def usual_width(rows: Sequence[Row]) -> int:
@@ -42,7 +42,7 @@ def usual_width(rows: Sequence[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def find_layout(rows: Sequence[Row], file: File, label: str, comment: Row | None = None) -> Layout:
+def find_layout(rows: Sequence[Row], file: File, label: str, comment: Sequence[str] = ()) -> Layout:
     """Find the header and the start of the data. `comment` is the last comment above `rows`."""
     width = usual_width(rows)
     if not width:
@@ -51,26 +51,29 @@ def find_layout(rows: Sequence[Row], file: File, label: str, comment: Row | None
     start = 0 if header is None else header + 1
     if header is None and file.skip is None:
         start = next((i for i, row in enumerate(rows) if not _is_title(row, width)), 0)
-    above: Row | None = None if header is None else rows[header]
-    if above is None and file.header is not False:
-        words = trimmed(comment or [])
-        if len(words) == len(trimmed(rows[start])) and not all(map(is_value, words)):
-            above = words  # as np.savetxt writes names
+    names = None if header is None else rows[header]
+    if header is None and file.header is not False:
+        first = trimmed(rows[start])
+        if len(trimmed(comment)) == len(first) and not all(map(is_value, trimmed(comment))):
+            names = list(comment)  # as np.savetxt writes them
+        elif problem := ragged(rows[start], _filled_width(rows, width)):
+            raise DataError(f"{label}, first row: {problem}")
         elif file.header or _counts_columns(rows[start:], label):
-            header = next(i for i in range(start, len(rows)) if any(rows[i]))
-            above, start = rows[header], header + 1
+            header, names, start = start, rows[start], start + 1
 
     body = [row for row in rows[start:] if len(row) == width]
-    used = [any(row[i] for row in body) for i in range(width)]
-    if above is None:
-        names = [str(i) if used[i] else "" for i in range(width)]
-    else:
-        given = trimmed(above) + [""] * (width - len(trimmed(above)))
-        names = [
-            name or (f"Unnamed: {i}" if used[i] else "") for i, name in enumerate(given[:width])
-        ]
-        names += given[width:]
+    if names is None:
+        names = [str(i) for i in range(_filled_width(body, width))]
+    names = trimmed(names) + [""] * (width - len(trimmed(names)))
+    for i in range(width):
+        if not names[i] and any(row[i] for row in body):
+            names[i] = f"Unnamed: {i}"
     return Layout(start, names, header is None)
+
+
+def _filled_width(rows: Sequence[Row], width: int) -> int:
+    """The usual width, less the fields that are empty at the end of every such row."""
+    return max((len(trimmed(row)) for row in rows if len(row) == width), default=0)
 
 
 def _is_title(row: Row, width: int) -> bool:
@@ -94,25 +97,26 @@ def _find_header(rows: Sequence[Row], width: int, file: File, label: str) -> int
         looks = [is_value(row[i]) for i in numeric if i < len(row) and not is_blank(row[i])]
         return len(looks) - sum(looks), sum(looks)
 
-    needed = min(len(row) for row in full) if not numeric else max(len(trimmed(r)) for r in full)
+    needed = _filled_width(full, width)
     candidates: list[int] = []
     for i, row in enumerate(rows):
         words, values = count(row)
         if values and not words and len(row) == width:
             break
-        fits = len(row) >= min(needed, width) and not _is_title(row, width)
-        if (words or not numeric) and (fits or (len(row) == width and not row[0] and any(row))):
-            if numeric and candidates and not any(rows[i - 1]) and not values:
+        # A title is alone at the start of its row. A lone name follows an unnamed index.
+        if len(row) >= needed and any(row) and not (row[0] and _is_title(row, needed)):
+            if not numeric:
+                return i
+            if words and not values and not any(rows[i - 1]):
                 candidates.clear()  # what lay above the gap was a preamble
-            candidates.append(i)
-        if any(row) and file.skip is not None:
+            if words:
+                candidates.append(i)
+        if file.skip is not None and any(row):
             break
     if not candidates:
         return None
     # A row of groups above the names has gaps, and a row of data with a stray word has values.
     header = min(candidates, key=lambda i: (count(rows[i])[1] > 0, rows[i][1:width].count("")))
-    if not numeric:
-        header = candidates[0]
 
     for row in rows[:header]:
         if len(trimmed(row)) > 1 and all(is_value(cell) or is_blank(cell) for cell in row):
@@ -179,18 +183,18 @@ def refuse_totals(rows: Sequence[Row], label: str) -> None:
     """Refuse a table whose last row, unlike the others given, is labelled as a total."""
     *others, last = [row for row in rows if any(row)] or [[]]
     first = next((cell.strip() for cell in last if cell.strip()), "")
-    if _TOTAL.fullmatch(first) and not any(first in row for row in others):
+    if _TOTAL.fullmatch(first) and len(others) > 1 and not any(first in row for row in others):
         raise DataError(
             f"{label}: the last row ({_shown(last)}) looks like totals: set the option footer to "
             "1 to leave it out, or to 0 to keep it"
         )
 
 
-def ragged(row: Row, layout: Layout) -> str | None:
+def ragged(row: Row, width: int) -> str | None:
     """What is wrong with a row's number of fields, if anything."""
-    if len(row) >= layout.width >= len(trimmed(row)):
+    if len(row) >= width >= len(trimmed(row)):
         return None
     return (
-        f"{_shown(row)} has {len(row)} fields where the table has {layout.width}. If the file is "
+        f"{_shown(row)} has {len(row)} fields where the table has {width}. If the file is "
         "whole, the options separator, skip and footer say where the table lies"
     )

@@ -20,10 +20,11 @@ class Stretch(NamedTuple):
 
     columns: Sequence[Any]  # NumPy arrays, Arrow arrays or Text, in the order asked for
     rows: int
-    done: float = 0.0  # the share of the file that has been read
+    done: float  # the share of the file that has been read
 
 
-Stretches: TypeAlias = Generator[Stretch, None, None]
+# A reader with much to do for each stretch yields a function instead, to be run on a thread.
+Stretches: TypeAlias = Generator[Stretch | Callable[[], Stretch], None, None]
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class Part:
         advice = suggestion(name, filter(None, self.names))
         if self.numbered:
             advice += (
-                ". No header row was found, so the columns are numbered from 0; the options "
-                "header, skip and separator say otherwise"
+                ". It seems to have no header row, so its columns go by number from 0; if that is "
+                "wrong, set the option header, skip or separator"
             )
         raise DataError(f"{self.label} has no column {name!r}; {advice}")
 
@@ -72,6 +73,14 @@ def loosely(name: str) -> str:
 
 def piece_rows(columns: int) -> int:
     return max(PIECE_CELLS // max(columns, 1), 256)
+
+
+def sliced(columns: Sequence[Any], rows: int) -> Stretches:
+    """Columns that are in memory, as stretches."""
+    step = piece_rows(len(columns))
+    for start in range(0, rows, step):
+        stop = min(start + step, rows)
+        yield Stretch([column[start:stop] for column in columns], stop - start, stop / rows)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 from gdjax.errors import DataError
+from gdjax.rows.ahead import ahead
 from gdjax.rows.file import File
 from gdjax.rows.formats import file_part, reading
 from gdjax.rows.frames import frame_part, is_frame, named_columns
-from gdjax.rows.parts import Piece
+from gdjax.rows.parts import Piece, Stretch
 from gdjax.rows.values import BadCell
 
 QUIET_SECONDS = 1.0
@@ -29,7 +30,7 @@ class Table:
             file = source if isinstance(source, File) else File(source)
             paths = file.paths()
             self._stamps = {path: _stamp(path) for path in paths}
-            self.parts = [file_part(path, file) for path in paths]
+            self.parts = [file_part(path, file, alone=len(paths) == 1) for path in paths]
         others = len(self.parts) - 1
         self.label = self.parts[0].label + (f" (and {others} more)" if others else "")
 
@@ -59,31 +60,47 @@ class Table:
         self.check_unchanged()
         beside = {name: self._beside[name] for name in names if name in self._beside}
         own = [name for name in dict.fromkeys(names) if name not in beside]
-        positions = [[part.find(name) for name in own] for part in self.parts]
         total = 0
-        with _progress(self.label, bool(self._stamps)) as report:
-            for index, (part, wanted) in enumerate(zip(self.parts, positions, strict=True)):
-                written = {i for i, name in zip(wanted, own, strict=True) if name in as_written}
-                row = part.first_row
-                guard = reading(part.label) if self._stamps else nullcontext()
-                try:
-                    with guard, closing(part.read(wanted, written)) as stretches:
-                        for columns, rows, done in stretches:
-                            found = dict(zip(own, columns, strict=True))
-                            found |= {k: v[total : total + rows] for k, v in beside.items()}
-                            if rows and all(len(v) >= total + rows for v in beside.values()):
-                                yield Piece(found, rows, part.label, row)
-                            row, total = row + rows, total + rows
-                            report((index + done) / len(self.parts))
-                except BadCell as bad:
-                    at, problem = bad.args
-                    raise DataError(f"{part.label}, row {row + at}: {problem}") from None
+        rows_read = [0] * len(self.parts)
+        stretches = ahead(self._finish, self._stretches(own, set(as_written)))
+        with closing(stretches), _progress(self.label, bool(self._stamps)) as report:
+            for index, stretch in stretches:
+                part = self.parts[index]
+                row = part.first_row + rows_read[index]
+                if isinstance(stretch, BadCell):
+                    at, problem = stretch.args
+                    raise DataError(f"{part.label}, row {row + at}: {problem}")
+                start, total = total, total + stretch.rows
+                rows_read[index] += stretch.rows
+                # If an array is too short, only count the rows that are left, for the message.
+                if stretch.rows and all(len(column) >= total for column in beside.values()):
+                    columns = dict(zip(own, stretch.columns, strict=True))
+                    columns |= {name: column[start:total] for name, column in beside.items()}
+                    yield Piece(columns, stretch.rows, part.label, row)
+                report((index + stretch.done) / len(self.parts))
         self.check_unchanged()
         for name, column in beside.items():
             if len(column) != total:
                 raise DataError(
                     f"{self.label} has {total:,} rows, but {name[1:-1]} has {len(column):,} values"
                 )
+
+    def _stretches(self, names: Sequence[str], as_written: set[str]) -> Generator[Any, None, None]:
+        positions = [[part.find(name) for name in names] for part in self.parts]
+        for index, (part, wanted) in enumerate(zip(self.parts, positions, strict=True)):
+            written = {i for i, name in zip(wanted, names, strict=True) if name in as_written}
+            guard = reading(part.label) if self._stamps else nullcontext()
+            with guard, closing(part.read(wanted, written)) as stretches:
+                yield from ((index, stretch) for stretch in stretches)
+
+    def _finish(self, item: tuple[int, Any]) -> tuple[int, Stretch | BadCell]:
+        """Do a reader's deferred work. A fault waits for its turn, when its row is known."""
+        index, stretch = item
+        try:
+            with reading(self.parts[index].label):
+                return index, stretch() if callable(stretch) else stretch
+        except BadCell as bad:
+            return index, bad
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:

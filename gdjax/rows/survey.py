@@ -1,8 +1,8 @@
 """Find what each column holds and the levels of each category, alike on every host."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,25 +25,46 @@ MOST_NAMED_LEVELS = 10_000  # for a column named in `categorical`
 _LEAVE_OUT = "leave it out by listing the other columns in features"
 
 
-def from_all_hosts(gather: Gather, find: Callable[[], T]) -> list[T]:
-    """What `find` returns on each host. If it fails on one, all raise and none is left waiting."""
+@contextmanager
+def failing_together(gather: Gather) -> Iterator[None]:
+    """Send an error to the other hosts in place of the `exchange` that follows this block."""
     try:
-        mine = {"found": find()}
+        yield
     except DataError as error:
         gather({"error": str(error)})
         raise
-    answers = gather(mine)
+
+
+def exchange(gather: Gather, value: T) -> list[T]:
+    """Every host's value."""
+    answers = gather({"value": value})
     for host, answer in enumerate(answers):
         if "error" in answer:
             raise DataError(f"on host {host}: {answer['error']}")
-    return [answer["found"] for answer in answers]
+    return [answer["value"] for answer in answers]
 
 
-def find_kinds(table: Table, names: Sequence[str], unlisted: Collection[str]) -> dict[str, Any]:
-    """The kind and spacing of each column, from the first piece in which it has a value.
+def find_columns(
+    table: Table,
+    names: Sequence[str],
+    categorical: Collection[str],
+    unlisted: Collection[str],
+    gather: Gather,
+) -> tuple[Column, ...]:
+    """The columns, without levels. The `unlisted` ones are features only by default."""
+    with failing_together(gather):
+        kinds = _find_kinds(table, [name for name in names if name not in categorical], unlisted)
+    hosts = exchange(gather, kinds)
+    return tuple(
+        Column(name, "category") if name in categorical else _agree(name, hosts, table.label)
+        for name in names
+    )
+
+
+def _find_kinds(table: Table, names: Sequence[str], unlisted: Collection[str]) -> dict[str, Any]:
+    """Each column's kind and spacing, from the first piece in which it has a value.
 
     A column with no values has the kind None. A table with no rows has no entries.
-    The `unlisted` columns are features only by default, and are refused if they number the rows.
     """
     found: dict[str, Any] = {}
     with closing(table.pieces(names)) as pieces:
@@ -59,8 +80,9 @@ def find_kinds(table: Table, names: Sequence[str], unlisted: Collection[str]) ->
 
 
 def _spacing(values: Values) -> float:
-    narrow = isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.itemsize < 8
-    return float(np.finfo(values.dtype if narrow else np.float64).eps)  # type: ignore[union-attr]
+    if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.itemsize < 8:
+        return float(np.finfo(values.dtype).eps)
+    return 2.0**-52
 
 
 def _refuse_row_numbers(piece: Piece, name: str) -> None:
@@ -73,7 +95,7 @@ def _refuse_row_numbers(piece: Piece, name: str) -> None:
             )
 
 
-def agree_on_column(name: str, hosts: Sequence[dict[str, Any]], label: str) -> Column:
+def _agree(name: str, hosts: Sequence[dict[str, Any]], label: str) -> Column:
     seen = [host[name] for host in hosts if name in host]
     if not seen:
         raise DataError(f"{label} has no rows")
@@ -91,7 +113,9 @@ def with_levels(
     """Fill in the levels of the categories and groups, from one pass over the complete rows."""
     if not encoding.labelled:
         return encoding
-    hosts = from_all_hosts(gather, lambda: _find_levels(table, encoding, categorical))
+    with failing_together(gather):
+        mine = _find_levels(table, encoding, categorical)
+    hosts = exchange(gather, mine)
     rows = sum(count for count, _ in hosts)
     if not rows:
         raise DataError(f"{table.label} has no rows with a value in every used column")
@@ -127,9 +151,10 @@ def _find_levels(
 ) -> tuple[int, dict[str, list[str]]]:
     """The number of complete rows, and the levels that occur in them."""
     features = {column.name for column in encoding.columns if column.kind == "category"}
-    levels: dict[str, set[str]] = {column.name: set() for column in encoding.labelled}
+    # Each label, with its spelling if the whole column turns out to be numbers.
+    levels: dict[str, dict[str, str]] = {column.name: {} for column in encoding.labelled}
 
-    def in_piece(piece: Piece) -> tuple[int, dict[str, list[str]]]:
+    def in_piece(piece: Piece) -> tuple[int, dict[str, dict[str, str]]]:
         complete = ~encoding.numbers(piece)[1]
         texts = {name: piece.get(name, as_labels) for name in levels}
         for text in texts.values():
@@ -137,9 +162,11 @@ def _find_levels(
         found = {}
         for name, text in texts.items():
             used = np.flatnonzero(np.bincount(text.codes[complete]))
-            found[name] = labels = [text.distinct[code] for code in used]
-            if text.origin == "file" and all(map(cells.is_value, labels)):
-                found[name] = [cells.shortest(label, text.spelling) for label in labels]
+            labels = [text.distinct[code] for code in used]
+            found[name] = {
+                label: cells.shortest(label, text.spelling) if text.origin == "file" else label
+                for label in labels
+            }
             # Numbers may start only after the piece that gave the column its kind.
             guessed = name in features and name not in categorical
             if guessed and len(labels) > 20 and kind_of(text) == "number":
@@ -157,4 +184,7 @@ def _find_levels(
                 levels[name].update(labels)
                 if name in features:
                     _check_levels(name, len(levels[name]), rows, categorical, table.label, False)
-    return rows, {name: list(labels) for name, labels in levels.items()}
+    return rows, {
+        name: list(labels.values() if all(map(cells.is_value, labels)) else labels)
+        for name, labels in levels.items()
+    }

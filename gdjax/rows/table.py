@@ -17,7 +17,7 @@ from gdjax.rows.file import File
 from gdjax.rows.frames import is_frame
 from gdjax.rows.parts import listed, loosely
 from gdjax.rows.scan import Table
-from gdjax.rows.survey import Gather, agree_on_column, find_kinds, from_all_hosts, with_levels
+from gdjax.rows.survey import Gather, exchange, failing_together, find_columns, with_levels
 from gdjax.rows.values import as_numbers, as_text, kind_of
 
 _UNNAMED = re.compile(r"Unnamed: \d+")
@@ -46,43 +46,17 @@ def open_table(
     `target`, `weights` and `groups` each name columns or hold values for each row. `features`
     defaults to the other columns. `gather` returns every host's value of its argument.
     """
-    table: Table
-    roles: _Roles
-
-    def look() -> dict[str, Any]:
-        nonlocal table, roles
+    with failing_together(gather):
         table = Table(source)
         roles = _choose(table, target, features, categorical, weights, groups)
-        guessed = [name for name in roles.features if name not in roles.categorical]
-        kinds = find_kinds(
-            table, [*guessed, *roles.targets], set(guessed if features is None else ())
-        )
-        return {"features": roles.features, "kinds": kinds}
-
-    hosts = from_all_hosts(gather, look)
-    # Host 0 decides the order and the spelling.
-    names = hosts[0]["features"]
-    for host in hosts:
-        if differing := set(map(loosely, names)) ^ set(map(loosely, host["features"])):
-            raise DataError(f"not every host has the columns {listed(sorted(differing))}")
-        spelt = {loosely(name): name for name in host["features"]}
-        host["kinds"] |= {
-            name: host["kinds"][spelt[loosely(name)]]
-            for name in names
-            if name not in host["kinds"] and spelt[loosely(name)] in host["kinds"]
-        }
-    kinds = [host["kinds"] for host in hosts]
+    names, *others = exchange(gather, roles.features)  # host 0 gives their order and spelling
+    for other in others:
+        if differing := _not_in_both(names, other):
+            raise DataError(f"not every host has {differing}: list the columns to use in features")
     named = [name for name in names if table.name(name) in roles.categorical]
-    columns = tuple(
-        Column(name, "category") if name in named else agree_on_column(name, kinds, table.label)
-        for name in names
-    )
-    for key, name in roles.targets.items():
-        seen = [host for host in kinds if key in host] or kinds
-        kind = agree_on_column(key, seen, table.label).kind if len(hosts) == 1 else "number"
-        if kind == "date":
-            raise DataError(f"{table.label}: the target {name!r} holds dates, not numbers")
-
+    unlisted = set(names if features is None else ())
+    # The targets go along, so that one with no values is refused by name.
+    columns = find_columns(table, [*names, *roles.targets], named, unlisted, gather)[: len(names)]
     grouping = Column(roles.groups, "category") if roles.groups else None
     encoding = Encoding(columns, tuple(roles.targets), roles.weights, grouping)
     return _rows(table, with_levels(table, encoding, named, gather), roles.targets)
@@ -202,17 +176,20 @@ def _copied(table: Table, targets: dict[str, str]) -> Iterator[str]:
                     yield name
 
 
+def _not_in_both(names: Sequence[str], others: Sequence[str]) -> str:
+    shared = set(map(loosely, names)) & set(map(loosely, others))
+    return listed(name for name in (*names, *others) if loosely(name) not in shared)
+
+
 def _other_columns(table: Table, taken: set[str | None]) -> list[str]:
     def usable(names: Sequence[str]) -> list[str]:
         return [n for n in names if n and not (_UNNAMED.fullmatch(n) or _STORED_INDEX.fullmatch(n))]
 
     first, *others = table.parts
     for part in others:
-        if differing := set(map(loosely, usable(first.names))) ^ set(
-            map(loosely, usable(part.names))
-        ):
+        if differing := _not_in_both(usable(first.names), usable(part.names)):
             raise DataError(
-                f"{first.label} and {part.label} do not both have {listed(sorted(differing))}: "
+                f"{first.label} and {part.label} do not both have {differing}: "
                 "list the columns to use in features"
             )
     if unnamed := [name for name in first.names if _UNNAMED.fullmatch(name) and name not in taken]:

@@ -6,7 +6,7 @@ own conversions import pandas.
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -33,13 +33,19 @@ class Text:
     # In a "file" everything is text, so "NA" is a missing value. A typed source has real nulls,
     # and stores a column as "text" or declares it a "category".
     origin: Literal["file", "text", "category"]
-    spelling: Spelling = Spelling()  # noqa: RUF009 (immutable)
+    spelling: Spelling = field(default_factory=Spelling)
 
     @classmethod
     def of(cls, column: Iterable[str], spelling: Spelling) -> "Text":
         seen: dict[str, int] = {}
         codes = np.array([seen.setdefault(cell, len(seen)) for cell in column], np.intp)
         return cls(list(seen), codes, "file", spelling)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice) -> "Text":
+        return replace(self, codes=self.codes[rows])
 
     def map(self, meaning: Callable[[str, Spelling], float]) -> Array:
         """Each row's meaning, where `meaning` raises ValueError for a cell that has none."""
@@ -65,7 +71,7 @@ def from_arrow(array: Any) -> Values:
     if types.is_dictionary(stored):
         words = as_text(from_arrow(array.dictionary))
         codes = _buffer(array, stored.index_type.to_pandas_dtype())
-        lookup = np.append(words.codes, len(words.distinct))
+        lookup = np.concatenate([words.codes, [len(words.distinct)]])
         if array.null_count:
             codes = np.where(_bits(array, 0), codes.astype(np.intp), -1)
         return Text([*words.distinct, ""], lookup[codes], "category")
@@ -74,7 +80,7 @@ def from_arrow(array: Any) -> Values:
         distinct = [cell or "" for cell in coded.dictionary.to_pylist()]
         return Text(distinct, _buffer(coded, np.int32), "text")
     if types.is_decimal(stored):
-        return Text.of(("" if v is None else str(v) for v in array.to_pylist()), Spelling("."))
+        return _digits(array)
     if types.is_null(stored):
         return np.full(len(array), np.nan)
     if types.is_boolean(stored):
@@ -90,9 +96,14 @@ def from_arrow(array: Any) -> Values:
     if not array.null_count:
         return values
     if _may_round(values):
-        return Text.of(("" if v is None else str(v) for v in array.to_pylist()), Spelling("."))
+        return _digits(array)
     nothing = np.array("NaT", values.dtype) if values.dtype.kind == "M" else np.nan
     return np.where(_bits(array, 0), values, nothing)
+
+
+def _digits(array: Any) -> Text:
+    """Numbers as text, where float64 may not hold them."""
+    return Text.of(("" if value is None else str(value) for value in array.to_pylist()), Spelling())
 
 
 def _buffer(array: Any, dtype: Any) -> np.ndarray[Any, Any]:
@@ -170,8 +181,6 @@ def as_codes(values: Values, levels: Mapping[str, int]) -> Array:
             return levels[label]
         if not is_level(label, text):
             return NO_LEVEL
-        if label.lower() in cells.BOOLEANS:
-            return levels.get(label.lower(), UNSEEN)
         return levels.get(cells.shortest(label, text.spelling), UNSEEN)
 
     return np.array([code(label) for label in text.distinct], np.intp)[text.codes]
