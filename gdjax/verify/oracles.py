@@ -41,7 +41,8 @@ def hand_gradient(theta: ArrayLike, X: ArrayLike, y: ArrayLike) -> Floats:
             f"theta has shape {theta.shape}, but X of shape {X.shape} and y of shape {y.shape} "
             f"need {(n, *y.shape[1:])}"
         )
-    return (X.T @ (X @ theta.reshape(n, k) - y.reshape(m, k)) / m).reshape(theta.shape)
+    gradient: Floats = X.T @ (X @ theta.reshape(n, k) - y.reshape(m, k)) / m
+    return gradient.reshape(theta.shape)
 
 
 def normal_equation(X: ArrayLike, y: ArrayLike) -> Floats:
@@ -53,8 +54,8 @@ def normal_equation(X: ArrayLike, y: ArrayLike) -> Floats:
             f"XᵀX is singular in float64: the {X.shape[1]} columns of X are dependent, or nearly "
             f"so, on its {len(X)} rows. gdjax.fit handles such data"
         )
-    theta = np.linalg.solve(system.gram, system.moments)
-    return np.ldexp(theta, system.exponents).reshape(-1, *y.shape[1:])
+    theta: Floats = np.ldexp(np.linalg.solve(system.gram, system.moments), system.exponents)
+    return theta.reshape(-1, *y.shape[1:])
 
 
 def normal_equation_error(X: ArrayLike, y: ArrayLike) -> Floats:
@@ -78,7 +79,8 @@ def normal_equation_error(X: ArrayLike, y: ArrayLike) -> Floats:
     error = inverse @ np.abs(moments - gram @ theta)
     error += np.outer(spread, y_norms + norms @ np.abs(theta))
     error += np.outer(spread, norms @ error / (1 - feedback))
-    return np.ldexp(error, exponents).reshape(shape)
+    bound: Floats = np.ldexp(error, exponents)
+    return bound.reshape(shape)
 
 
 def _system(X: Floats, y: Floats) -> _System:
