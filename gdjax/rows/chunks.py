@@ -34,15 +34,19 @@ def chunks(path: str, encoding: str, size: int) -> Generator[Chunk, None, None]:
         blocks = iter(lambda: stream.read(size), b"")
         if codecs.lookup(encoding).name != "utf-8":
             blocks = codecs.iterencode(codecs.iterdecode(blocks, encoding), "utf-8")
-        text = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
-        for block in blocks:
-            end = _end_of_rows(text) if len(block) >= _SHORTEST_LAST else 0
-            if end:
+        rest, block = b"", next(blocks, b"").removeprefix(codecs.BOM_UTF8)
+        for following in blocks:
+            if len(following) < _SHORTEST_LAST:
+                block += following
+                continue
+            cut = _end_of_line(block, len(block))
+            text = b"".join([rest, memoryview(block)[:cut]])  # the only copy, as a rule
+            if end := _end_of_rows(text):
                 yield Chunk(text[:end], raw.tell() / (total + 1))
-            elif len(text) > _LONGEST_ROW:
+            rest, block = text[end:] + block[cut:], following
+            if len(rest) > _LONGEST_ROW:
                 raise DataError(f"{path} has a row of over 64 MiB, or a quote that never closes")
-            text = text[end:] + block
-        yield Chunk(text, 1.0)
+        yield Chunk(rest + block, 1.0)
 
 
 def _unpacked(raw: Any, path: str, stack: ExitStack) -> Any:
@@ -56,11 +60,15 @@ def _unpacked(raw: Any, path: str, stack: ExitStack) -> Any:
     return stack.enter_context(archive.open(members[0]))
 
 
+def _end_of_line(text: bytes, limit: int) -> int:
+    return text.rfind(b"\n", 0, limit) + 1 or text.rfind(b"\r", 0, limit) + 1
+
+
 def _end_of_rows(text: bytes) -> int:
     """The position after the last line end that is outside quotes, or 0."""
     limit = len(text)
     while True:
-        end = text.rfind(b"\n", 0, limit) + 1 or text.rfind(b"\r", 0, limit) + 1
+        end = _end_of_line(text, limit)
         if b'"' not in text or count(memoryview(text)[:end], '"') % 2 == 0:
             return end
         closed = _CLOSED.match(text, 0, end)

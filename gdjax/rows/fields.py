@@ -41,7 +41,9 @@ def split(line: str, separator: str, more: Iterable[str] = (), strict: bool = Fa
 
 def is_comment(line: str, separator: str, fields: int) -> bool:
     """Whether a line is a comment, and not a row that starts with a cell like #N/A or #12."""
-    if not (line := line.lstrip()).startswith("#") or line.startswith("#N/A"):
+    if not (line := line.lstrip(" \t".replace(separator, " "))).startswith("#") or line.startswith(
+        "#N/A"
+    ):
         return False
     return separator == ALIGNED or line[1:2] in "# " or len(split(line, separator)) != fields
 
@@ -87,7 +89,7 @@ class Parser:
             if "#" in line and is_comment(line, self.separator, len(self.layout.names)):
                 continue
             try:
-                row = split(line, self.separator, lines, strict=True)
+                row = split(line, self.separator, lines, strict=line.count('"') % 2 == 1)
             except csv.Error as error:
                 raise BadCell(at, f"the quotes in {line[:80]!r} do not pair up: {error}") from None
             if len(row) != width:

@@ -64,9 +64,13 @@ def find_layout(rows: Sequence[Row], file: File, label: str, comment: Sequence[s
     body = [row for row in rows[start:] if len(row) == width]
     if names is None:
         names = [str(i) for i in range(_filled_width(body, width))]
-    names = trimmed(names) + [""] * (width - len(trimmed(names)))
+    named = len(trimmed(names))
+    names = names[:named] + [""] * (width - named)
     for i in range(width):
-        if not names[i] and any(row[i] for row in body):
+        filled = [row[i] for row in body if row[i]]
+        # A few values beyond the last name have spilled out of their rows: they are no column.
+        spilled = i >= named and 2 * len(filled) < len(body) and all(map(is_value, filled))
+        if filled and not names[i] and not spilled:
             names[i] = f"Unnamed: {i}"
     return Layout(start, names, header is None)
 

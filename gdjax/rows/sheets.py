@@ -49,7 +49,8 @@ def _sheet(path: str, name: str | None) -> list[list[Any]]:
         with CalamineWorkbook.from_path(path) as book:
             if name is not None and name not in book.sheet_names:
                 raise DataError(f"{path} has no sheet {name!r}, only {listed(book.sheet_names)}")
-            found = [book.get_sheet_by_name(n) for n in book.sheet_names if name in (None, n)]
+            names = book.sheet_names if name is None else [name]
+            found = [book.get_sheet_by_name(n, load_merged_cells=False) for n in names]
             sheets = {s.name: s.to_python(skip_empty_area=False) for s in found if s.height}
     except CalamineError as error:
         raise ValueError(error) from error

@@ -1,0 +1,265 @@
+"""pandas, Polars and PyArrow frames as blocks of rows."""
+
+import datetime
+import decimal
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from gdjax import DataError, File
+from gdjax.rows import parts
+from gdjax.rows.block import LeftOut
+from gdjax.rows.table import is_table, open_like, open_table, text_columns
+
+LIBRARIES = {
+    "pandas": pd.DataFrame,
+    "pandas on arrow": lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
+    "pandas nullable": lambda columns: pd.DataFrame(columns).convert_dtypes(),
+    "polars": pl.DataFrame,
+    "lazy polars": pl.LazyFrame,
+    "arrow": pa.table,
+    "arrow batch": pa.record_batch,
+}
+
+
+@pytest.fixture(params=LIBRARIES)
+def frame(request):
+    return LIBRARIES[request.param]
+
+
+def whole(rows):
+    """X and y side by side."""
+    return np.vstack([np.hstack([block.X, block.y]) for block in rows.read()])
+
+
+def test_is_table(frame):
+    assert all(map(is_table, [frame({"a": [1]}), "a.csv", Path("a"), File("a"), ["a", Path("b")]]))
+    assert not any(map(is_table, [np.ones((2, 2)), [1, 2], [], pd.Series([1]), lambda: None]))
+
+
+def test_kinds_of_column(frame):
+    day, moment = datetime.date(1970, 1, 1), datetime.datetime(1970, 1, 2, 12, tzinfo=datetime.UTC)
+    columns = {
+        "n": [1, 2, 3, 4, None],
+        "city": ["Rome", "NA", "Oslo", "Rome", "Bern"],
+        "ok": [True, False, True, None, True],
+        "day": [day + datetime.timedelta(i) for i in range(5)],
+        "time": [moment] * 4 + [None],
+        "y": [0.5, 1.5, 2.5, 3.5, 4.5],
+    }
+    rows = open_table(frame({name: values * 2 for name, values in columns.items()}), "y")
+    assert rows.names == ("n", "city[Oslo]", "city[Rome]", "ok", "day[days]", "time[days]")
+    expected = [[1, 0, 1, 1, 0, 1.5, 0.5], [2, 0, 0, 0, 1, 1.5, 1.5], [3, 1, 0, 1, 2, 1.5, 2.5]]
+    assert_array_equal(whole(rows), expected * 2)
+    assert rows.left_out == LeftOut(missing=4)
+
+
+@given(seed=st.integers(0, 1000), rows=st.integers(200, 900))
+def test_blocks_match_get_dummies(frame, monkeypatch, seed, rows):
+    monkeypatch.setattr(parts, "PIECE_CELLS", 1)
+    rng = np.random.default_rng(seed)
+    columns = {
+        "c": rng.choice(np.array(["b", "a", "d", None]), rows).tolist(),
+        "x": rng.choice(np.array([1.5, -2.0, None, 7.0]), rows).tolist(),
+        "k": np.sort(rng.choice([10, 9, 100], rows)).tolist(),
+        "y": rng.choice(np.array([True, False, None]), rows).tolist(),
+    }
+    expected = pd.get_dummies(pd.DataFrame(columns).dropna(), columns=["c", "k"], drop_first=True)
+    found = open_table(frame(columns), "y", categorical=["k"])
+    assert found.names == ("c[b]", "c[d]", "x", "k[10]", "k[100]")
+    assert_array_equal(whole(found), expected[["c_b", "c_d", "x", "k_10", "k_100", "y"]])
+    assert found.left_out.missing == rows - len(expected)
+    assert all(len(block.X) and block.X.dtype == np.float64 for block in found.read())
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ([1.0, np.inf, 2.0], "row 1, column 'a': inf is not finite"),
+        (["1.5", "2", "tall"], "row 2, column 'a': 'tall' is not a number"),
+        ([1, 2**53 + 1, 3], "row 1, column 'a': '9007199254740993'.*round"),
+        (["u", "v", "w"], "'a' has 3 different values.*identifier"),
+        ([datetime.timedelta(1)] * 3, "column 'a': values of type"),
+    ],
+)
+def test_faults_are_named(frame, column, message):
+    with pytest.raises(DataError, match=message):
+        whole(open_table(frame({"a": column, "y": [1, 2, 3]}), "y"))
+
+
+@pytest.mark.parametrize(
+    ("column", "names", "expected"),
+    [
+        (pd.Categorical(["v", "u", "v"], ["w", "v", "u"]), ["a[v]"], [1, 0, 1]),
+        (pd.Categorical([10, 9, 10]), ["a[10]"], [1, 0, 1]),
+        (pd.cut([1, 6, 2], [0, 5, 9]), ["a[(5, 9]]"], [0, 1, 0]),
+        (["01", "1", "01"], ["a[1]"], [0, 1, 0]),
+        (["1.5", "?", "2"], ["a"], [1.5, 2]),
+        ([1, "2.5", None], ["a"], [1, 2.5]),
+        ([decimal.Decimal("0.1"), None, decimal.Decimal(2)], ["a"], [0.1, 2]),
+        (pd.arrays.SparseArray([0, 0, 3]), ["a"], [0, 0, 3]),
+        (pd.array([2**60, None, 1]), ["a"], [2**60, 1]),
+        (["1970-01-02", None, "1970-01-04"], ["a[days]"], [1, 3]),
+    ],
+)
+def test_pandas_types(column, names, expected):
+    rows = open_table(pd.DataFrame({"a": column, "y": 1}), "y")
+    assert list(rows.names) == names
+    assert_array_equal(whole(rows)[:, 0], expected)
+
+
+def test_polars_categories_and_arrow_chunks():
+    table = pl.DataFrame({"c": ["v", None, "u", "v"], "y": [1, 2, 3, None]})
+    for stored in (pl.Categorical, pl.Enum(["w", "v", "u"])):
+        assert_array_equal(whole(open_table(table.cast({"c": stored}), "y")), [[1, 1], [0, 3]])
+    chunked = pa.concat_tables([table.to_arrow()] * 3).slice(3)
+    assert_array_equal(whole(open_table(chunked, "y")), [[1, 1], [0, 3]] * 2)
+
+
+def test_spacing_follows_the_stored_type(frame):
+    rows = open_table(frame({"a": np.float32([0.1, 0.2]), "b": [0.1, 0.2], "y": [1, 2]}), "y")
+    assert [column.eps for column in rows.columns] == [2**-23, 2**-52]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_numeric_frame_is_not_copied(order):
+    values = np.array(np.random.default_rng(0).normal(size=(300_000, 4)), order=order)
+    table = pd.DataFrame(values, copy=False)
+    assert all(np.shares_memory(block.X, values) for block in open_table(table, 3).read())
+    for features in ([0, 1, 2], [2, 0], [0, 2], [0, 1, 3], []):
+        target = min({0, 1, 2, 3} - set(features))
+        found = whole(open_table(table, target, features=features))
+        assert_array_equal(found, values[:, [*features, target]])
+
+
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [
+        ([1, 0, None], ("y",)),
+        (np.array([1, 0, np.nan]), ("y",)),
+        (np.ma.array([1, 0, 5], mask=[0, 0, 1]), ("y",)),
+        (pd.Series([True, False, None], name="won", index=[7, 8, 9]), ("won",)),
+        (pl.Series("won", [1, 0, None]), ("won",)),
+        (pa.array([1, 0, None]), ("y",)),
+        (pd.DataFrame({"p": [1, 0, 1], "q": [1, 0, None]}), ("p", "q")),
+        (np.array([[1, 1], [0, 0], [1, np.nan]]), ("y0", "y1")),
+    ],
+)
+def test_targets_given_as_values(target, names):
+    rows = open_table(pd.DataFrame({"y": [4, 5, 6]}), target)
+    assert rows.targets == names
+    assert_array_equal(whole(rows), [[4] + [1] * len(names), [5] + [0] * len(names)])
+
+
+def test_a_target_taken_from_the_frame_is_not_also_a_feature():
+    table = pd.DataFrame({"x": [1, 2, 4], "y": [3, 5, 6]})
+    assert open_table(table, table["y"]).names == ("x",)
+    assert open_table(table[["x"]], 2 * table["x"]).names == ("x",)
+
+
+def test_weights_and_groups(frame):
+    columns = {"x": [1, 2, 3, 4], "w": [1, 0, None, 2], "g": [10, 9, 8, 10], "y": [5, 6, 7, 8]}
+    named = open_table(frame(columns), "y", weights="w", groups="g")
+    given = open_table(frame(columns), "y", features="x", weights=columns["w"], groups=columns["g"])
+    for rows in (named, given):
+        (block,) = rows.read()
+        assert (rows.names, rows.groups) == (("x",), ("9", "10"))
+        assert_array_equal(
+            [block.X[:, 0], block.weights, block.groups], [[1, 2, 4], [1, 0, 2], [1, 0, 1]]
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "prize"}, "no column 'prize'; nearest: 'price'"),
+        ({"target": None}, "name the target"),
+        ({"target": "SIZE"}, "2 columns named 'SIZE'"),
+        ({"target": [1.0, 2.0]}, "3 rows, but y has 2 values"),
+        ({"target": np.ones(4)}, "3 rows, but y has 4 values"),
+        ({"target": np.ones((3, 1, 1))}, "shape"),
+        ({"features": ["size", "price"]}, "both the target and a feature"),
+        ({"features": ["size", "size"]}, "listed 2 times"),
+        ({"features": ["size"], "categorical": "Size"}, "not a feature"),
+        ({"weights": [1, -1, 1]}, "row 1.*negative"),
+        ({"weights": np.ones((3, 2))}, "one value for each row"),
+    ],
+)
+def test_bad_choices(options, message):
+    table = pd.DataFrame({"size": [1, 2, 3], "Size": [1, 1, 2], "price": [4, 5, 6]})
+    with pytest.raises(DataError, match=message):
+        whole(open_table(table, **{"target": " Price"} | options))
+
+
+def test_reading_like_an_earlier_fit(frame):
+    fitted = pd.DataFrame({"x": [1, 2, 3], "c": ["u", "v", "u"], "k": [1, 2, 2], "y": 0})
+    columns = open_table(fitted, "y", categorical="k").columns
+    new = frame({"K": [2.0, 1.0, 1.0], "y": [7, 8, 9], "c": ["v", "w", "w"], "x": [5, None, 6]})
+    expected = [[5, 1, 1], [np.nan] * 3, [np.nan] * 3]
+    assert_array_equal(whole(open_like(new, columns, unseen="nan")), expected)
+    with pytest.raises(DataError, match=r"""row 2, column 'c'.*'w'.*unseen="nan\""""):
+        whole(open_like(new, columns))
+    scored = open_like(new, columns, target="y", unseen="skip")
+    assert_array_equal(whole(scored), [[5, 1, 1, 7]])
+    assert scored.left_out == LeftOut(missing=1, unseen=1)
+    with pytest.raises(DataError, match="no column 'c'"):
+        open_like(frame({"x": [1]}), columns)
+    assert next(text_columns(new, ["x"])).to_pydict() == {"x": ["5", "", "6"]}
+
+
+def on_hosts(*tables):
+    """Open each table on a thread of its own, exchanging JSON as hosts do."""
+    barrier, sent = threading.Barrier(len(tables), timeout=10), {}
+
+    def host(index):
+        def gather(value):
+            sent[index] = json.dumps(value)
+            barrier.wait()
+            received = [json.loads(sent[i]) for i in range(len(tables))]
+            barrier.wait()
+            return received
+
+        return open_table(pd.DataFrame(tables[index]), "y", groups="g", gather=gather)
+
+    with ThreadPoolExecutor(len(tables)) as pool:
+        return [pool.submit(host, index) for index in range(len(tables))]
+
+
+def test_hosts_agree_on_columns_and_levels():
+    hosts = on_hosts(
+        {"x": [1, 2], "c": ["v", "v"], "g": ["b", "b"], "y": [1, 2]},
+        {"y": [3, 4], "g": ["a", "c"], "C": ["u", "w"], "x": np.float32([3, 4])},
+        {"x": [], "c": [], "g": [], "y": []},
+    )
+    first, second, empty = (host.result() for host in hosts)
+    assert first.columns == second.columns == empty.columns
+    assert first.groups == second.groups == empty.groups == ("a", "b", "c")
+    assert (first.names, first.columns[0].eps) == (("x", "c[v]", "c[w]"), 2**-23)
+    assert_array_equal(whole(first), [[1, 1, 0, 1], [2, 1, 0, 2]])
+    assert_array_equal(whole(second), [[3, 0, 0, 3], [4, 0, 1, 4]])
+    assert not list(empty.read())
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"x": [1], "g": [1]}, "no column 'y'"),
+        ({"z": [1], "g": [1], "y": [1]}, "not every host has 'x', 'z'"),
+        ({"x": ["u"], "g": [1], "y": [1]}, "differ on what column 'x' holds"),
+        ({"x": [np.inf], "g": [1], "y": [1]}, "not finite"),
+    ],
+)
+def test_a_fault_on_one_host_stops_all(other, message):
+    for host in on_hosts({"x": [1], "g": [1], "y": [1]}, other):
+        with pytest.raises(DataError, match=message):
+            host.result()
