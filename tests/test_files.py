@@ -24,7 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gdjax import DataError, File
+from gdjax import DataError, File, fit
 from gdjax.rows import encode, scan, text
 from gdjax.rows.chunks import chunks
 from gdjax.rows.table import open_like, open_table, text_columns
@@ -210,6 +210,11 @@ def test_what_pandas_writes(write):
             assert_array_equal(whole(open_table(write(indexed.to_csv()), target)), VALUES)
 
 
+def test_an_index_beside_text_alone(write):
+    found = text_columns(write(pd.DataFrame({"c": ["u", "v"]}).to_csv()), ["c"])
+    assert next(found).to_pydict() == {"c": ["u", "v"]}
+
+
 def test_categories_dates_and_booleans(write):
     content = (
         "city,when,ok,size,y\n"
@@ -263,12 +268,19 @@ def test_any_text_that_the_csv_module_writes(write, cells, separator):
 
 
 def test_chunks_end_between_rows(tmp_path):
-    rows = [[str(i), '5" disk' if i % 97 else "one\ntwo\n" * (i % 900)] for i in range(30_000)]
+    rows = [[str(i), "one\ntwo\n" * (i % 900 + 1)] for i in range(0, 30_000, 97)]
     path = tmp_path / "table.csv"
-    path.write_text("".join(f'{i},"{c}"\n' if "\n" in c else f"{i},{c}\n" for i, c in rows[::97]))
+    path.write_text("".join(f'{i},"{c}"\n' for i, c in rows))
     pieces = [chunk.text.decode() for chunk in chunks(str(path), "utf-8", 2**16)]
     assert len(pieces) > 10
-    assert [row for piece in pieces for row in csv.reader(io.StringIO(piece))] == rows[::97]
+    assert [row for piece in pieces for row in csv.reader(io.StringIO(piece))] == rows
+
+
+def test_a_quote_inside_a_field_opens_nothing(tmp_path, large):
+    path = tmp_path / "table.csv"
+    path.write_text("".join(['a,b,y\n1,5" disk,3\n', *large[1]]))
+    assert max(len(chunk.text) for chunk in chunks(str(path), "utf-8", 2**16)) < 2**18
+    assert_array_equal(whole(open_table(path, "y", features="a"))[1:], large[0][:, ::2])
 
 
 def test_late_surprises_in_a_large_file(tmp_path, large):
@@ -477,6 +489,16 @@ list(open_table("large.csv", "y").read()), list(open_table("table.parquet", "y")
 assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_fit_and_predict_from_a_file_of_many_chunks(tmp_path, large):
+    values, lines = large
+    path = tmp_path / "table.csv"
+    path.write_text("".join(["a,b,y\n", *lines, "NA,1,1\n"]))
+    model, (theta, _) = fit(path, "y"), least_squares(values)
+    assert model.rows == len(values)
+    assert_allclose(model.theta, theta, rtol=1e-9)
+    assert_allclose(model.predict(path), [*(theta[0] + values[:, :2] @ theta[1:]), np.nan])
 
 
 def test_wine(data):

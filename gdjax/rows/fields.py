@@ -161,4 +161,4 @@ def _squeezed(text: bytes) -> bytes:
     if not (space[1:-1] & (gap[:-2] | gap[2:])).any():
         return text.replace(b"\t", b" ")
     codes = codes[1:][~(space[1:] & gap[:-1])]
-    return codes[:-1][(codes[:-1] != ord(" ")) | (codes[1:] > ord(" "))].tobytes()
+    return bytes(codes[:-1][(codes[:-1] != ord(" ")) | (codes[1:] > ord(" "))])

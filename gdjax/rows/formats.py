@@ -3,6 +3,7 @@
 import csv
 import lzma
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -18,7 +19,17 @@ from gdjax.rows.parts import Part, Stretch, Stretches, piece_rows
 from gdjax.rows.sheets import sheet_part
 from gdjax.rows.text import text_part
 
-_FAULTS = (OSError, EOFError, ValueError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_FAULTS = (
+    OSError,
+    EOFError,
+    ValueError,
+    NotImplementedError,
+    csv.Error,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    tokenize.TokenError,  # from the header of a .npy file
+)
 
 
 @contextmanager

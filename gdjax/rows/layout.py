@@ -113,7 +113,7 @@ def _find_header(rows: Sequence[Row], width: int, file: File, label: str) -> int
                 return i
             if words and not values and not any(rows[i - 1]):
                 candidates.clear()  # what lay above the gap was a preamble
-            if words:
+            if words or (numeric == [0] and not row[0]):
                 candidates.append(i)
         if file.skip is not None and any(row):
             break
