@@ -4,14 +4,23 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import gammaln, xlogy
 
 from gdjax.errors import DataError, suggestion
 
 RowLoss: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+class Likelihood(NamedTuple):
+    """What else is known of a loss that is −log p(y), with no scale left to estimate."""
+
+    mean: Callable[[Any], Any]  # of y, given the prediction; for NumPy or JAX
+    least: Callable[[Any], jax.Array]  # the lowest loss that any prediction has for this y
+    constant: Callable[[Any], jax.Array]  # −log p(y) less the loss
 
 
 @dataclass(frozen=True)
@@ -21,16 +30,39 @@ class Loss:
     name: str
     function: RowLoss = field(repr=False)
     domain: tuple[float, float] = (-math.inf, math.inf)  # of y
-    likelihood: bool = False  # it is −log p(y), with no scale left to estimate
+    likelihood: Likelihood | None = field(default=None, repr=False)
     delta: float | None = None
 
     def __call__(self, prediction: jax.Array, y: jax.Array) -> jax.Array:
         return self.function(prediction, y)
 
+    def mean(self, prediction: Any) -> Any:
+        """The mean response: a probability, a rate, or the prediction itself."""
+        return self.likelihood.mean(prediction) if self.likelihood else prediction
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (self.name, self.delta)
+
+
+def _exp(h: Any) -> Any:
+    return h.__array_namespace__().exp(h)
+
 
 squared = Loss("squared", lambda h, y: (h - y) ** 2 / 2)
-logistic = Loss("logistic", lambda h, y: jnp.logaddexp(0, h) - y * h, (0, 1), likelihood=True)
-poisson = Loss("poisson", lambda h, y: jnp.exp(h) - y * h, (0, math.inf), likelihood=True)
+logistic = Loss(
+    "logistic",
+    lambda h, y: jnp.logaddexp(0, h) - y * h,
+    domain=(0, 1),
+    likelihood=Likelihood(
+        lambda h: 1 / (1 + _exp(-h)), lambda y: -xlogy(y, y) - xlogy(1 - y, 1 - y), jnp.zeros_like
+    ),
+)
+poisson = Loss(
+    "poisson",
+    lambda h, y: jnp.exp(h) - y * h,
+    domain=(0, math.inf),
+    likelihood=Likelihood(_exp, lambda y: y - xlogy(y, y), lambda y: gammaln(y + 1)),
+)
 
 
 @cache
@@ -55,3 +87,10 @@ def as_loss(loss: str | RowLoss) -> Loss:
     if loss not in known:
         raise DataError(f"unknown loss {loss!r}; {suggestion(str(loss), known)}")
     return known[loss]
+
+
+def restored(name: str, delta: float | None) -> Loss:
+    """A loss from its description. The user's own function is not kept, and gives NaN."""
+    if name == "custom":
+        return Loss(name, lambda h, y: jnp.full_like(h, jnp.nan))
+    return as_loss(name) if delta is None else huber(delta)

@@ -1,11 +1,12 @@
 """What every source of data becomes: rows that can be read, and read again, in blocks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-# A NumPy or a JAX array: block functions are written once for both.
-Array: TypeAlias = Any
+import numpy as np
+
+Array: TypeAlias = Any  # NumPy or JAX
 
 
 class Block(NamedTuple):
@@ -18,6 +19,18 @@ class Block(NamedTuple):
 
     def take(self, rows: Any) -> "Block":
         return Block(*(None if part is None else part[rows] for part in self))
+
+    def pieces(self, height: int) -> Iterator["Block"]:
+        """Views of at most `height` rows each."""
+        return (self.take(slice(at, at + height)) for at in range(0, len(self.X), height))
+
+
+def joined(blocks: Sequence[Block]) -> Block:
+    """Host blocks as one."""
+    if len(blocks) == 1:
+        return blocks[0]
+    parts = zip(*blocks, strict=True)
+    return Block(*(None if part[0] is None else np.concatenate(part) for part in parts))
 
 
 @dataclass(frozen=True)

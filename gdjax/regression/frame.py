@@ -1,0 +1,101 @@
+"""Whitening: coordinates in which the columns are orthonormal, so that α = 1 is right."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdjax.extended import EPS, Array, cuts_for, dot, matmul, rounded, roundoff
+from gdjax.regression import rank
+from gdjax.regression.basis import Basis, combine
+from gdjax.regression.gram import Gram, root_weights
+from gdjax.regression.triangles import cholesky
+from gdjax.rows.block import Block
+from gdjax.rows.devices import Sums
+from gdjax.rows.passes import Passes
+
+ROUNDS = 4
+SMALL_CELLS = 2**17
+
+
+class Accuracy(NamedTuple):
+    """The relative errors that a fit aims for."""
+
+    theta: float
+    spread: float  # of variances, and of the residual sum of squares
+    negligible: float  # a share of y so small that it needs no digits of its own
+
+    @staticmethod
+    def of(gram: Gram) -> "Accuracy":
+        """A small table can always afford the last digit."""
+        small = gram.rows * len(gram.square) <= SMALL_CELLS
+        return Accuracy(1e-15, 1e-12, 1e-17) if small else Accuracy(1e-10, 1e-10, 1e-10)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """β = Fz, where the r columns of AF are orthonormal, and the first is any intercept's.
+
+    Where columns are dependent, F spans the coefficients of least norm.
+    """
+
+    matrix: Any  # F, (p, r), `Wide` where its columns cancel heavily
+    factor: Array  # R, (r, p): the compressed rows, with RᵀR = AᵀWA / Σw and RF = I
+    rows: Array  # RF as computed, (r, r)
+    error: float  # how far AF may be from orthonormal
+    cuts: int  # the precision that products with F need
+    identified: Array  # (p,), whether the data fixes each θ
+
+    @property
+    def rank(self) -> int:
+        return len(self.factor)
+
+    def cancelling(self, gram: Gram) -> float:
+        """How much cancels in AF, which is about the condition number of the scaled columns."""
+        squares = np.square(gram.norms[:, None] * rounded(self.matrix)).sum(axis=1)
+        return math.sqrt(squares.max(initial=1))
+
+
+def whitened_square(block: Block, basis: Basis, frame: Any, cuts: int) -> Sums:
+    block = basis.weighed(block)
+    columns = rounded(combine(basis.expand(block.X, cuts > 0), frame, cuts))
+    if block.weights is not None:
+        columns = columns * root_weights(block)[None]
+    return (matmul(columns, columns.T),)
+
+
+def whiten(passes: Passes, gram: Gram, metric: Array) -> Frame:
+    """Factor the Gram matrix, and factor again on whitened rows for as long as that is needed.
+
+    `metric` (p,) weighs τ in the norm that chooses among equally good coefficients.
+    """
+    basis, goal = gram.basis, Accuracy.of(gram).spread
+    used, p = slice(basis.first, None), len(gram.square)
+    noise = rank.noise(gram, passes.rows.columns)
+
+    factor, whitener, slack, sizes = cholesky(gram.square[used, used], gram.roundoff)
+    shape = (p, len(factor))
+    frame = Frame(np.zeros(shape), np.zeros(shape).T, factor @ whitener, 0, 0, np.ones(p, bool))
+    frame.matrix[used], frame.factor[:, used] = whitener, factor
+    error = slack * float(np.square(sizes[:, None] * whitener).sum())
+    before, decided = np.diag(sizes), False
+    for number in range(ROUNDS):
+        # One pass cannot tell dependence from a condition number of 1e8.
+        if not decided and (number or error <= goal):
+            decided = True
+            if least := rank.least_norm(gram, frame.matrix, frame.factor, noise, metric):
+                frame = replace(frame, **least._asdict())
+                stretch = np.square(before @ rounded(frame.matrix)[used]).sum()
+                error = slack * stretch + 4 * EPS * frame.cancelling(gram)
+        cuts = cuts_for(goal / 16 / frame.cancelling(gram))
+        if error <= goal or number == ROUNDS - 1:
+            break
+        (square,) = passes.exact.sum(whitened_square, basis, frame.matrix, cuts=cuts)
+        factor, whitener, slack, sizes = cholesky(square / gram.weight, EPS)
+        before = sizes[:, None] * frame.factor[:, used]
+        matrix = dot(frame.matrix, whitener, cuts)
+        frame = replace(frame, matrix=matrix, factor=factor @ frame.factor, rows=factor @ whitener)
+        stretch = np.square(sizes[:, None] * whitener).sum()
+        error = slack * stretch + roundoff(cuts) * frame.cancelling(gram)
+    return replace(frame, error=error, cuts=cuts)

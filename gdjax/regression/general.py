@@ -1,0 +1,189 @@
+"""The minimum for any loss: fit a sample first, so that few passes over all the rows remain."""
+
+import math
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from gdjax.core.cost import total_loss
+from gdjax.core.losses import Loss
+from gdjax.errors import DataError
+from gdjax.extended import Array, dot, rounded
+from gdjax.regression.basis import combine
+from gdjax.regression.frame import whiten
+from gdjax.regression.gram import Gram, compress
+from gdjax.regression.minimum import Minimum, Quality
+from gdjax.regression.newton import Outcome, Walk
+from gdjax.regression.options import Options
+from gdjax.regression.penalty import Penalty
+from gdjax.regression.steps import Point
+from gdjax.regression.surface import Measure, Surface, differentiate
+from gdjax.regression.survey import first_fault, survey_all
+from gdjax.regression.terms import Terms
+from gdjax.rows.block import Block
+from gdjax.rows.devices import float64_on
+from gdjax.rows.passes import Passes
+
+SAMPLE_ROWS = 2**14
+
+
+def general_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
+    loss, intercept = options.row_loss, bool(options.intercept)
+    if len(passes.rows.targets) > 1:
+        raise DataError(f"the {loss.name} loss takes one target, not {len(passes.rows.targets)}")
+    with float64_on():
+        column = jax.ShapeDtypeStruct((8,), np.float64)
+        jax.eval_shape(lambda h, y: total_loss(h, y, None, loss), column, column)
+    sample = passes.sample(max(SAMPLE_ROWS, 16 * terms.count))
+    if first_fault(sample, passes.rows, loss):
+        survey_all(passes, loss)  # raises, with the row's true number
+    sample = sample if sample.weights is None else sample.take(sample.weights != 0)
+
+    # Where a sample has full rank so have all the rows, and its frame saves a pass.
+    if terms.degree < 2 and not options.standardize and len(sample.X) >= SAMPLE_ROWS // 4:
+        walk, gram = _prepare(passes.of(sample), sample, terms, options)
+        if (
+            walk.surface.frame.rank == terms.count - (not intercept)
+            and not walk.surface.whiten_rows
+        ):
+            walk = walk._replace(surface=replace(walk.surface, passes=passes))
+            outcome = _solve(walk, gram, sample, options)
+            if outcome.curvature.condition < 1e7 or outcome.curvature.condition == math.inf:
+                return _minimum(walk, outcome, options)
+    walk, gram = _prepare(passes, sample, terms, options)
+    return _minimum(walk, _solve(walk, gram, sample, options), options)
+
+
+def _prepare(passes: Passes, sample: Block, terms: Terms, options: Options) -> tuple[Walk, Gram]:
+    loss = options.row_loss
+    gram = compress(passes, terms, bool(options.intercept), loss)
+    penalty = Penalty.of(gram, options.l2, options.l1, options.standardize)
+    frame = whiten(passes, gram, penalty.metric)
+    pivot = np.asarray(gram.cross[0, 0])
+    surface = Surface(passes, gram.basis, frame, loss, pivot, frame.cancelling(gram) > 300)
+    y = sample.y.astype(float) if len(sample.y) and not loss.likelihood else np.zeros(1)
+    unit = float(np.median(abs(y - np.median(y)))) or 1.0
+    return Walk(surface, penalty, unit, tol=1e-10, thrifty=False), gram
+
+
+def _solve(walk: Walk, gram: Gram, sample: Block, options: Options) -> Outcome:
+    surface, basis = walk.surface, gram.basis
+    tau0 = basis.tau_of(options.start(len(gram.square), 1))
+    starts = [_point(surface, basis.beta(tau0, surface.frame.cuts), bool(walk.penalty.l1))]
+    hessian, expected = None, math.inf
+    if options.theta0 is None:
+        on_sample = surface.passes.of(sample) if len(sample.X) else surface.passes
+        trial = walk._replace(surface=replace(surface, passes=on_sample), tol=1e-3)
+        guesses = [(each, trial.surface.measure(each.beta, True)) for each in _guesses(walk, gram)]
+        guesses = [guess for guess in guesses if guess[1].finite]
+        if guesses:
+            point, measure = min(guesses, key=lambda guess: walk.cost(*guess))
+            starts, expected = [point, *starts], walk.cost(point, measure)
+        if guesses and len(sample.X) >= SAMPLE_ROWS // 4:
+            outcome = trial.descend(point, measure, measure.hessian)
+            if outcome.error < math.inf:
+                starts, hessian = [outcome.course[-1], *starts], outcome.measure.hessian
+                walk = walk._replace(tol=3e-7, thrifty=True)
+
+    best: tuple[Point, Measure] | None = None
+    for point in starts:  # a row outside the sample may make its fit a poor start
+        measure = surface.measure(point.beta, hessian is None)
+        if measure.tally.outside or not measure.finite:
+            survey_all(surface.passes, surface.loss)
+        elif best is None or walk.cost(point, measure) < walk.cost(*best):
+            best = point, measure
+        if best and walk.cost(*best) <= expected + 1e-9 * abs(expected):
+            break
+    if best is None:
+        raise _not_finite(surface, starts[-1])
+    return walk.descend(*best, hessian)
+
+
+def _point(surface: Surface, beta: Array, keep: bool = False) -> Point:
+    """The model of least norm that predicts as β does, unless β itself is to be kept."""
+    frame = surface.frame
+    z = rounded(dot(frame.factor, beta, frame.cuts))
+    beta = beta if keep else dot(frame.matrix, z, frame.cuts)
+    return Point(z, beta, surface.basis.tau(beta))
+
+
+def _guesses(walk: Walk, gram: Gram) -> list[Point]:
+    """Starts that suit the usual losses: constants, and least squares."""
+    mean, matrix = gram.cross[0, 0], rounded(walk.surface.frame.matrix)
+    constants = [0, mean, np.log(mean)] if gram.basis.intercept and mean > 0 else [0]
+    betas = [value * np.eye(len(matrix), 1) for value in constants]
+    if not walk.surface.loss.likelihood:
+        betas.append(matrix @ (matrix.T @ gram.cross))
+    return [_point(walk.surface, beta) for beta in betas]
+
+
+def _not_finite(surface: Surface, point: Point) -> DataError:
+    def inspect(block: Block) -> Array:
+        block = block._replace(weights=None if block.weights is None else 1.0 * (block.weights > 0))
+        h = combine(surface.basis.expand(block.X), point.beta, 0)[0]
+        _, slope, curvature = differentiate(h, block, surface.pivot, surface.loss, True)
+        return np.isfinite(slope + curvature)
+
+    seen = 0
+    for finite in surface.passes.map(inspect):
+        if not finite.all():
+            return DataError(
+                f"row {seen + finite.argmin()}: the gradient of the loss is NaN or infinite at the "
+                "start. Look for a sqrt, log or division in the loss, even in a branch of `where` "
+                "that is not taken, or give another theta0"
+            )
+        seen += len(finite)
+    return DataError("the loss is NaN or infinite at the start: check it, or give another theta0")
+
+
+def _no_minimum(surface: Surface, direction: Array) -> DataError:
+    basis = surface.basis
+    names = basis.terms.names(surface.passes.rows.names)
+    sizes = abs(direction[:, 0]) * np.linalg.norm(surface.frame.factor, axis=0)
+    leading = [
+        repr(names[j]) for j in np.argsort(-sizes)[:4] if j and sizes[j] > 1e-6 * sizes.max()
+    ]
+    if not leading:
+        return DataError(f"the {surface.loss.name} cost has no minimum: every y is the same")
+    return DataError(
+        f"the {surface.loss.name} cost has no minimum: the data is separable by "
+        f"{', '.join(leading)}, so θ would grow for ever. Add a penalty such as l2=1e-4"
+    )
+
+
+def _minimum(walk: Walk, outcome: Outcome, options: Options) -> Minimum:
+    surface, loss = walk.surface, walk.surface.loss
+    if outcome.endless is not None:
+        raise _no_minimum(surface, outcome.endless)
+    course, costs, last = outcome.course, outcome.costs, outcome.measure
+    last = last if last.hessian is not None else surface.measure(course[-1].beta, True)
+    tally, rank = last.tally, surface.frame.rank
+    if options.theta0 is None and course[0].z.any():
+        zero = _point(surface, np.zeros_like(course[0].tau))
+        course, costs = [zero, *course], [tally.loss_at_zero / tally.weight, *costs]
+
+    def assess(point: Point) -> Quality:
+        measure = last if point is course[-1] else surface.measure(point.beta, True)
+        cost = costs[-1] if point is course[-1] else walk.cost(point, measure)
+        mean_loss = cost - walk.penalty.cost(surface.basis, point.tau)
+        return Quality(cost, *_statistics(surface, loss, measure, mean_loss))
+
+    # A loss that is not a likelihood has its scale estimated, as σ² is for the squared loss.
+    variance = 1 / (tally.weight * surface.basis.weight_scale)
+    if not loss.likelihood:
+        variance = tally.slope_squared / tally.curvature / max(1, tally.rows - rank)
+    sizes = outcome.error, int(tally.rows), float(tally.weight)
+    spread = outcome.curvature.upper, np.sqrt([variance])
+    return Minimum(
+        surface.basis, surface.frame, walk.penalty, course, costs, *sizes, *spread, assess
+    )
+
+
+def _statistics(surface: Surface, loss: Loss, measure: Measure, mean_loss: float) -> list[Array]:
+    tally, scale = measure.tally, surface.basis.weight_scale
+    total = tally.target_squared - tally.target**2 / tally.weight
+    r2 = 1 - tally.missed_squared / total if total > 0 else float(tally.missed_squared == 0)
+    summed = mean_loss * tally.weight if loss.likelihood else math.nan
+    values = (r2, -(summed + tally.constant) * scale, 2 * (summed - tally.least) * scale)
+    return [np.array([value]) for value in values]

@@ -1,0 +1,126 @@
+"""Descent for any loss: each step is whitened by the curvature, and must lower the cost."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gdjax.extended import EPS, Array, rounded
+from gdjax.regression.penalty import Penalty, minimise
+from gdjax.regression.steps import Point
+from gdjax.regression.surface import Measure, Surface
+from gdjax.regression.triangles import inverse
+
+STEP_LIMIT = 500
+
+
+class Curvature(NamedTuple):
+    upper: Array  # U, with UᵀU a positive stand-in for the Hessian
+    condition: float  # of the Hessian with its diagonal scaled; infinite if it is not positive
+
+    @staticmethod
+    def of(hessian: Array, floor: float) -> "Curvature":
+        try:
+            upper = np.linalg.cholesky(hessian, upper=True)
+            condition = float(np.square(inverse(upper / np.sqrt(hessian.diagonal()))).sum())
+            if condition < 1e14:
+                return Curvature(upper, condition)
+        except np.linalg.LinAlgError:
+            pass
+        values, vectors = np.linalg.eigh(hessian)
+        values = np.maximum(abs(values), 1e-12 * abs(values).max() or floor)
+        return Curvature(np.linalg.qr(np.sqrt(values)[:, None] * vectors.T, mode="r"), math.inf)
+
+    def damped(self, damping: float) -> Array:
+        square = self.upper.T @ self.upper
+        return Curvature.of(square + damping * np.eye(len(square)), damping).upper
+
+
+class Outcome(NamedTuple):
+    course: list[Point]
+    costs: list[float]
+    measure: Measure  # at the last point measured
+    curvature: Curvature
+    error: float  # relative; infinite if the end is not known to be a minimum
+    endless: Array | None = None  # a β along which the cost falls for ever
+
+
+class Walk(NamedTuple):
+    surface: Surface
+    penalty: Penalty
+    unit: float  # a typical size of a prediction
+    tol: float  # the length of the last step, relative
+    thrifty: bool  # whether to reuse a Hessian for as long as it serves
+
+    def cost(self, point: Point, measure: Measure) -> float:
+        return measure.loss + self.penalty.cost(self.surface.basis, point.tau)
+
+    def step(self, point: Point, gradient: Array, upper: Array) -> tuple[Point, float, bool]:
+        """The minimum of the quadratic model, its distance, and whether it was surely found."""
+        residual = -inverse(upper).T @ gradient
+        basis, frame = self.surface.basis, self.surface.frame
+        steps, certain = minimise(basis, frame, self.penalty, upper, residual, point)
+        return steps[-1], float(np.linalg.norm(steps[-1].z - point.z)), certain
+
+    def relative(self, length: float, point: Point) -> float:
+        """A length against θ's, where a large intercept counts only for its rounding."""
+        whole, slopes = np.linalg.norm(point.z), np.linalg.norm(point.z[1:])
+        scale = max(slopes, min(whole, self.unit), min(self.unit, 1) / 1000)
+        return float(max(length - 8 * EPS * whole, 0) / scale)
+
+    def change(self, point: Point, trial: Point, before: Measure, after: Measure) -> float:
+        """Of the cost. Near the minimum it is lost in rounding, but the gradients still show it."""
+        change = self.cost(trial, after) - self.cost(point, before)
+        if abs(change) > 1e-9 * abs(self.cost(point, before)):
+            return change
+        slope = (before.gradient + after.gradient) / 2
+        return float(np.vdot(slope, trial.z - point.z)) + self.penalty.change(point.tau, trial.tau)
+
+    def descend(self, point: Point, measure: Measure, hessian: Array) -> Outcome:
+        """From a measured point. `hessian` serves until `measure` has one of its own."""
+        course, costs = [point], [self.cost(point, measure)]
+        radius, last = 4 * max(float(np.linalg.norm(point.z)), self.unit), math.inf
+        for number in range(STEP_LIMIT):
+            fresh, pull = measure.hessian is not None, float(np.linalg.norm(measure.gradient))
+            hessian = hessian if measure.hessian is None else measure.hessian
+            curvature = Curvature.of(hessian, 1e-12 * pull / radius or 1)
+            trial, length, certain = self.step(point, measure.gradient, curvature.upper)
+            trusted = fresh and certain and (curvature.condition < 1e13 or bool(self.penalty))
+            error = self.relative(length, point) if trusted else math.inf
+            if error <= self.tol:
+                fall = np.vdot(measure.gradient, trial.z - point.z) / (1 if self.penalty else 2)
+                cost = self.cost(trial, measure) + float(fall)
+                return Outcome([*course, trial], [*costs, cost], measure, curvature, error**2)
+            slow = length > last / 3
+            if slow and number >= 6 and number % 3 == 0:
+                endless = self.endless(point, trial)
+                if endless is not None:
+                    return Outcome(course, costs, measure, curvature, math.inf, endless)
+
+            rate, last = length / last if number else 0.1, length
+            damping = (pull / radius or 1e-12) / 16
+            while length > radius:
+                trial, length, _ = self.step(point, measure.gradient, curvature.damped(damping))
+                damping, slow = 4 * damping, True
+            closing = self.relative(rate * length, point) <= self.tol
+            after = self.surface.measure(trial.beta, not self.thrifty or slow or closing)
+            if after.finite and self.change(point, trial, measure, after) < 0:
+                point, measure, radius = trial, after, max(radius / 2, 3 * length)
+                course.append(point)
+                costs.append(self.cost(point, measure))
+            elif not fresh:
+                measure = self.surface.measure(point.beta, True)
+                if not measure.finite:
+                    break
+            elif error < 1e-8 or self.relative(radius := length / 4, point) < 1e-13:
+                break  # only rounding, or a kink, is left
+        return Outcome(course, costs, measure, curvature, error)
+
+    def endless(self, point: Point, trial: Point) -> Array | None:
+        """Test θ itself and the step. A penalty leaves only the intercept free to run away."""
+        if not self.surface.loss.likelihood:
+            return None
+        directions = np.hstack([rounded(point.beta), rounded(trial.beta + -point.beta)])
+        directions[1:] *= not self.penalty
+        found = directions[:, self.surface.endless(directions)]
+        return found[:, :1] if found.size else None

@@ -1,0 +1,88 @@
+"""The options of a fit, checked before any row is read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gdjax.core.losses import Loss, RowLoss, as_loss
+from gdjax.core.options import real_number, whole_number
+from gdjax.errors import DataError
+from gdjax.extended import Array
+from gdjax.regression.terms import Degree
+from gdjax.rows.arrays import as_numbers
+
+COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3")
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `fit`."""
+
+    features: Any = None
+    categorical: Any = None
+    degree: Degree = 1
+    intercept: bool = True
+    weights: Any = None
+    loss: str | RowLoss = "squared"
+    l2: float = 0.0
+    l1: float = 0.0
+    standardize: bool = False
+    cov: Any = "classical"
+    learning_rate: float | None = None
+    steps: int | None = None
+    tol: float | None = None
+    theta0: Any = None
+    optimizer: Any = None
+    batch_size: int | None = None
+    seed: int = 0
+    record_every: int | None = None
+    device: Any = None
+
+    def __post_init__(self) -> None:
+        as_loss(self.loss)
+        real_number("learning_rate", self.learning_rate)
+        real_number("tol", self.tol, zero=True)
+        for name in ("l2", "l1"):
+            if real_number(name, getattr(self, name), zero=True) is None:
+                raise DataError(f"{name} must be a number, not None")
+        for name, least in (("steps", 0), ("batch_size", 1), ("record_every", 1), ("seed", 0)):
+            whole_number(name, getattr(self, name), least)
+        for name in ("intercept", "standardize"):
+            if getattr(self, name) not in (True, False):
+                raise DataError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.batch_size and not self.textbook:
+            raise DataError("batch_size needs a learning_rate or an optimizer")
+        if self.learning_rate is not None and self.optimizer is not None:
+            raise DataError("give learning_rate or optimizer, not both")
+
+    @property
+    def row_loss(self) -> Loss:
+        return as_loss(self.loss)
+
+    @property
+    def textbook(self) -> bool:
+        """Whether the user chose the update, which then runs on the user's own columns."""
+        return self.learning_rate is not None or self.optimizer is not None
+
+    @property
+    def covariance(self) -> str:
+        """One of COVARIANCES, or "clustered" if `cov` holds labels or names their column."""
+        spelt = {name.lower(): name for name in COVARIANCES}
+        return (
+            spelt.get(self.cov.lower(), "clustered") if isinstance(self.cov, str) else "clustered"
+        )
+
+    def start(self, terms: int, targets: int) -> Array:
+        """θ₀ as (p, k), where row 0 is the intercept's whether or not there is one."""
+        theta, first = np.zeros((terms, targets)), 0 if self.intercept else 1
+        if self.theta0 is not None:
+            given = np.asarray(as_numbers(self.theta0, "theta0"), float)
+            given = given.reshape(-1, 1) if given.ndim < 2 else given
+            if given.shape != theta[first:].shape or not np.isfinite(given).all():
+                shape = theta[first:, 0].shape if targets == 1 else theta[first:].shape
+                raise DataError(
+                    f"theta0 must be finite with shape {shape}, not {self.theta0!r:.80}"
+                )
+            theta[first:] = given
+        return theta

@@ -1,0 +1,119 @@
+"""Minimising a quadratic cost with l2 and l1 penalties."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gdjax.extended import Array, concatenate, cuts_for, dot, rounded, widened
+from gdjax.regression.basis import Basis
+from gdjax.regression.frame import Frame
+from gdjax.regression.gram import Gram
+from gdjax.regression.lasso import lasso
+from gdjax.regression.steps import Point, whitened_descent
+from gdjax.regression.triangles import inverse, triangle
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """(l2 / 2)·‖metric·τ‖² + l1·‖metric·τ‖₁, with τ in the units of the user's targets."""
+
+    l2: float
+    l1: float
+    metric: Array  # (p,), and 0 for the intercept
+
+    @staticmethod
+    def of(gram: Gram, l2: float, l1: float, standardize: bool) -> "Penalty":
+        metric = gram.basis.units[:, 0].copy()
+        if standardize and (l2 or l1):
+            metric = np.where(gram.spreads > 0, gram.spreads, metric)
+        metric[0] = 0
+        return Penalty(l2, l1, metric)
+
+    def __bool__(self) -> bool:
+        return bool(self.l2 or self.l1)
+
+    def cost(self, basis: Basis, tau: Array) -> float:
+        if not self:
+            return 0.0
+        weighed = self.metric[:, None] * tau * basis.targets.scale
+        return float(self.l2 * np.square(weighed).sum() / 2 + self.l1 * abs(weighed).sum())
+
+    def change(self, before: Array, after: Array) -> float:
+        """cost(after) − cost(before) for unscaled targets, without the cancellation."""
+        if not self:
+            return 0.0
+        metric = self.metric[:, None]
+        ridge = (metric * (after - before)) * (metric * (after + before))
+        return float((self.l2 * ridge / 2 + self.l1 * metric * (abs(after) - abs(before))).sum())
+
+
+def minimise(
+    basis: Basis, frame: Frame, penalty: Penalty, upper: Array, residual: Array, start: Point
+) -> tuple[list[Point], bool]:
+    """Minimise ‖upper·(z − start.z) − residual‖² / 2 plus the penalty.
+
+    `upper` is (r, r), triangular and regular. Returns the point after each step, and whether the
+    last one is known to be the minimum.
+    """
+    solver = _with_l1 if penalty.l1 else _smooth
+    return solver(basis, frame, penalty, upper, residual, start)
+
+
+def _smooth(
+    basis: Basis, frame: Frame, penalty: Penalty, upper: Array, residual: Array, start: Point
+) -> tuple[list[Point], bool]:
+    """The l2 penalty is more rows. Whiten both together, again if one round is not enough."""
+    root = np.sqrt(penalty.l2) * penalty.metric[:, None]
+    matrix, turn, cuts = frame.matrix, np.eye(frame.rank), frame.cuts
+    for _ in range(5):
+        rows = np.concatenate([upper @ turn, root * basis.unshifted(matrix, cuts)])
+        whitener = inverse(triangle(rows))
+        cancelling = abs(np.linalg.norm(rows, axis=0)[:, None] * whitener).max(initial=1)
+        cuts = max(cuts, 3 if cancelling > 1e3 else cuts_for(1e-13 / cancelling))
+        matrix, turn = dot(matrix, whitener, cuts), turn @ whitener
+        if cancelling <= 1e3:
+            break
+    step = whitened_descent(rows @ whitener, np.concatenate([residual, -root * start.tau]))[-1]
+    beta = widened(start.beta) + dot(matrix, step, cuts)
+    return [Point(start.z + turn @ step, beta, basis.tau(beta))], bool(cancelling <= 1e3)
+
+
+def _with_l1(
+    basis: Basis, frame: Frame, penalty: Penalty, upper: Array, residual: Array, start: Point
+) -> tuple[list[Point], bool]:
+    """Only the first row involves the intercept, so that row is met exactly, after the rest."""
+    rest = slice(1 - basis.first, None)
+    columns = frame.factor[rest, 1:] @ rounded(basis.reshift)[1:, 1:]
+    root = np.sqrt(penalty.l2) * penalty.metric[1:]
+    extra = len(root) if penalty.l2 else 0
+    rows = np.concatenate([upper[rest, rest] @ columns, np.diag(root)[:extra]])
+    runs = [
+        lasso(
+            rows,
+            np.append(gap, -(root * tau)[:extra]),
+            tau,
+            penalty.l1 * penalty.metric[1:] / scale,
+        )
+        for gap, tau, scale in zip(
+            residual[rest].T, start.tau[1:].T, basis.targets.scale, strict=True
+        )
+    ]
+
+    def point(slopes: Array, cuts: int) -> Point:
+        move = np.zeros_like(start.z)
+        move[rest] = columns @ (slopes - start.tau[1:])
+        beta, constant = dot(basis.reshift[1:, 1:], slopes, cuts), np.zeros_like(start.tau[:1])
+        if basis.intercept:
+            move[0] = (residual[0] - upper[0] @ move) / upper[0, 0]
+            level = start.z[0] + move[0] - frame.factor[0, 1:] @ rounded(beta)
+            constant[0] = level / frame.factor[0, 0]
+        beta = concatenate([constant, beta])
+        return Point(start.z + move, beta, np.concatenate([basis.tau(beta)[:1], slopes]))
+
+    longest = max(2, *(len(course) for course, _ in runs))
+    slopes = [
+        np.stack([course[min(step, len(course) - 1)] for course, _ in runs], axis=1)
+        for step in range(1, longest)
+    ]
+    cuts = 2 * (basis.terms.degree > 1)
+    return [point(each, cuts) for each in slopes], all(certain for _, certain in runs)

@@ -1,0 +1,43 @@
+"""From the user's arguments to passes over rows, and from those to the minimum."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.core.losses import squared
+from gdjax.errors import DataError
+from gdjax.regression.general import general_minimum
+from gdjax.regression.minimum import Minimum, squared_minimum
+from gdjax.regression.options import COVARIANCES, Options
+from gdjax.regression.terms import Terms, choose_terms
+from gdjax.rows.devices import named
+from gdjax.rows.hosts import together
+from gdjax.rows.passes import Passes
+from gdjax.rows.source import open_source
+from gdjax.rows.table import is_table
+
+
+@contextmanager
+def opened(X: Any, y: Any, options: Options) -> Iterator[tuple[Passes, Terms]]:
+    """The rows and the model's terms. Inside, hosts work together and NumPy does not warn."""
+    with together(isinstance(options.device, jax.Device)) as gather, np.errstate(all="ignore"):
+        devices = None if options.device is None else named(options.device)
+        clusters = options.cov if options.covariance == "clustered" else None
+        if options.cov is None or (isinstance(clusters, str) and not is_table(X)):
+            known = ", ".join(map(repr, COVARIANCES))
+            raise DataError(f"cov must be {known} or cluster labels, not {options.cov!r}")
+        chosen = options.features, options.categorical, options.weights
+        rows = open_source(X, y, *chosen, clusters, gather)
+        terms = choose_terms(rows.columns, options.degree)
+        if terms.count == 1 and not options.intercept:
+            raise DataError("the model has no terms: it needs an intercept or an input")
+        width = max(terms.count, len(terms.degrees)) + len(rows.targets)
+        yield Passes(rows, width, devices, gather), terms
+
+
+def find_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
+    solver = squared_minimum if options.row_loss is squared else general_minimum
+    return solver(passes, terms, options)

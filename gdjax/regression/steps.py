@@ -1,0 +1,34 @@
+"""Descent on a whitened table, and the record of where a solver has been."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdjax.core.cost import cost
+from gdjax.core.descent import run
+from gdjax.extended import Array
+from gdjax.rows.devices import float64_on
+
+
+class Point(NamedTuple):
+    """One model in three coordinates: the frame's, the basis's and the scaled user's."""
+
+    z: Array  # (r, k)
+    beta: Any  # (p, k), perhaps `Wide`
+    tau: Array  # (p, k)
+
+
+def whitened_descent(rows: Array, target: Array, start: Array | None = None) -> Array:
+    """The iterates, (3, r, k), of two steps at α = 1 on ‖rows·z − target‖² / 2.
+
+    The columns of `rows` are orthonormal, so one step arrives and the next removes its rounding.
+    """
+    start = np.zeros((rows.shape[1], target.shape[1])) if start is None else start
+    if not start.size:
+        return np.stack([start] * 3)
+    root = math.sqrt(len(rows))  # `cost` takes a mean over the rows
+    with float64_on():
+        data = (root * rows, root * target)
+        descent = run(cost, start, data, learning_rate=1.0, steps=2, record_every=1)
+    return np.asarray(descent.path)

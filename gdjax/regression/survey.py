@@ -1,0 +1,106 @@
+"""Choosing the basis from the data, and finding where the data is unusable."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gdjax.core.losses import Loss
+from gdjax.errors import DataError
+from gdjax.extended import Array, power_of_two
+from gdjax.regression.basis import Basis, Shift
+from gdjax.regression.terms import Terms
+from gdjax.rows.block import Block, Rows
+from gdjax.rows.passes import Passes
+
+
+class Survey(NamedTuple):
+    """Of the columns of X and then of y, over rows whose weight is not zero."""
+
+    weight: Array  # the largest
+    share: Array  # Σw, in units of the largest
+    mean: Array
+    spread: Array  # the mean distance from the mean, which unlike a variance cannot overflow
+    reach: Array  # the largest distance from the mean
+
+
+def survey(block: Block) -> Survey | None:
+    if block.weights is not None:
+        block = block.take(block.weights != 0)
+    if not len(block.X):
+        return None
+    weights = np.ones(len(block.X)) if block.weights is None else block.weights.astype(float)
+    return _summarise(np.concatenate([block.X, block.y], axis=1, dtype=float), weights)
+
+
+def _summarise(values: Array, weights: Array) -> Survey:
+    largest = weights.max()
+    share = (weights / largest).sum()
+    weights = weights / largest / share
+    mean = values[0] + weights @ (values - values[0])  # exact for a constant column
+    distance = abs(values - mean)
+    return Survey(largest, share, mean, weights @ distance, distance.max(axis=0))
+
+
+def survey_all(passes: Passes, loss: Loss) -> Survey:
+    """A pass of its own, for when a sample has misled. It raises at the first unusable value."""
+
+    def inspect(block: Block) -> tuple[int, tuple[int, str] | None, Survey | None]:
+        return len(block.X), first_fault(block, passes.rows, loss), survey(block)
+
+    surveys, seen = [], 0
+    for rows, fault, found in passes.map(inspect):
+        if fault:
+            raise DataError(f"row {seen + fault[0]}, {fault[1]}")
+        seen += rows
+        surveys += [found] if found else []
+    surveys = [each for share in passes.gather(surveys) for each in share]
+    if not surveys:
+        raise DataError("every weight is 0, so there are no rows to fit")
+    return _merge(surveys)
+
+
+def _merge(surveys: Iterable[Survey]) -> Survey:
+    weight, share, mean, spread, reach = map(np.array, zip(*surveys, strict=True))
+    shares = share * (weight / weight.max())
+    between = _summarise(mean, shares)
+    spread = between.spread + shares @ spread / shares.sum()
+    return Survey(weight.max(), shares.sum(), between.mean, spread, between.reach + reach.max(0))
+
+
+def first_fault(block: Block, rows: Rows, loss: Loss) -> tuple[int, str] | None:
+    """The first row with a value that cannot be used, and what is wrong with it."""
+    weights = np.ones(len(block.X)) if block.weights is None else block.weights
+    values = np.concatenate([block.X, block.y, weights[:, None]], axis=1, dtype=float)
+    n, (low, high) = block.X.shape[1], loss.domain
+    bad = ~np.isfinite(values)
+    bad[:, n:-1] |= (block.y < low) | (block.y > high)
+    bad[:, -1] |= weights < 0
+    for row, column in np.argwhere(bad & (weights != 0)[:, None])[:1]:
+        value, name = values[row, column], (*rows.names, *rows.targets, None)[column]
+        if name is None:
+            return row, f"weights: {value:g} is not a finite weight of 0 or more"
+        place = f"column {column} of X ({name!r})" if column < n else f"target {name!r}"
+        if not np.isfinite(value):
+            return row, f"{place}: the value is {'NaN' if np.isnan(value) else 'infinite'}"
+        span = f"from {low:g} to {high:g}" if np.isfinite(high) else f"of {low:g} or more"
+        return row, f"{place}: the {loss.name} loss needs values {span}, not {value:g}"
+    return None
+
+
+def choose_basis(found: Survey, terms: Terms, intercept: bool, shift_targets: bool) -> Basis:
+    """Shift and scale only where it helps, since doing neither saves a copy of each block."""
+    n = len(terms.degrees)
+    curved = np.zeros(len(found.mean), bool)
+    curved[:n] = np.greater(terms.degrees, 1)
+    # A centre of few bits keeps whole numbers exact.
+    grain = power_of_two(found.spread) / 16
+    centre = np.where(found.spread > 0, np.rint(found.mean / grain) * grain, found.mean)
+    centre *= curved | ((abs(found.mean) > 1.25 * found.spread) & intercept)
+    scale = power_of_two(found.reach + abs(found.mean - centre))
+    scale[~curved & (abs(np.log2(scale)) < 100)] = 1
+    if not shift_targets:
+        centre[n:], scale[n:] = 0, 1
+    inputs, targets = Shift.of(centre[:n], scale[:n]), Shift.of(centre[n:], scale[n:])
+    weight_scale = np.asarray(power_of_two(np.sqrt(found.weight)) ** 2 / 4)
+    return Basis(terms, intercept, inputs, targets, weight_scale)

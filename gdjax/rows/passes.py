@@ -1,0 +1,171 @@
+"""The one way to pass over rows: on threads, devices and hosts alike."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial, reduce
+from itertools import chain
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from gdjax.errors import DataError
+from gdjax.extended import EPS
+from gdjax.rows import devices as on_device
+from gdjax.rows.block import Block, Rows, joined
+from gdjax.rows.devices import Device, Sums, add
+from gdjax.rows.hosts import Gather, alone
+from gdjax.rows.threads import cores, in_threads
+
+Result = TypeVar("Result")
+
+BLOCK_CELLS = 2**18  # work space that stays in a core's cache
+HEIGHTS = (2**11, 2**15)  # enough rows to keep BLAS busy; few enough to sum accurately
+TASK_BLOCKS = 4
+TPU_ROUNDOFF = 2.0**-44  # a TPU builds float64 from pairs of float32
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Passes over this host's rows, joined with those of the other hosts."""
+
+    rows: Rows
+    width: int  # cells of work space for each row
+    devices: Sequence[Device] | None = None  # None leaves rows where they lie; [] is the host
+    gather: Gather = alone
+
+    @cached_property
+    def _opened(self) -> list[Iterator[Block]]:
+        return [self.rows.read()]
+
+    @cached_property
+    def first(self) -> Block | None:
+        """The first block. Looking at it does not cost a pass, because the next one goes on."""
+        block = next(self._opened[0], None)
+        self._opened[0] = chain([] if block is None else [block], self._opened[0])
+        return block
+
+    def read(self) -> Iterator[Block]:
+        """This host's blocks, as the source gives them."""
+        if self.first is None:
+            return iter(())
+        return self._opened.pop() if self._opened else self.rows.read()
+
+    @cached_property
+    def placement(self) -> list[Device]:
+        """The devices that do the work. None of them means the host, through NumPy."""
+        if self.first is None or self.devices is not None:
+            return list(self.devices or [])
+        if isinstance(self.first.X, jax.Array):
+            return list(self.first.X.devices())
+        return jax.local_devices() if self._worth_sending(self.first) else []
+
+    def _worth_sending(self, block: Block) -> bool:
+        """Whether the host would take longer over the products than the bus over the rows."""
+        if jax.default_backend() != "gpu":
+            return False
+        multiply, send = self.width**2 / (20e9 * cores()), block.X[:1].nbytes / 10e9
+        return bool(multiply > send / jax.local_device_count() and multiply * len(block.X) > 1)
+
+    @property
+    def device(self) -> str:
+        count = len(self.placement)
+        kind = self.placement[0].device_kind if count else "cpu"
+        return f"{count} × {kind}" if count > 1 else kind
+
+    @cached_property
+    def roundoff(self) -> float:
+        """The relative error of one operation, on the least exact device of any host."""
+        emulated = any(device.platform == "tpu" for device in self.placement)
+        return TPU_ROUNDOFF if any(self.gather(emulated)) else EPS
+
+    @cached_property
+    def exact(self) -> "Passes":
+        """The same passes, on hardware with true float64."""
+        return self if self.roundoff == EPS else replace(self, devices=[])
+
+    def sample(self, size: int) -> Block:
+        """About `size` rows spread over each host's first block, the same on every host."""
+        first = self.first
+        if first is not None:
+            with jax.enable_x64(True), jax.set_mesh(None):
+                # An odd stride does not fall in step with data that alternates.
+                first = _on_host(first.take(slice(None, None, len(first.X) // size | 1)))
+        shares = [share for share in self.gather(first) if share is not None]
+        if not shares:
+            left_out = self.rows.left_out.missing + self.rows.left_out.unseen
+            raise DataError(
+                "there are no rows" + f": all {left_out} were left out" * bool(left_out)
+            )
+        if len(shares) > 1 and len({each.X.tobytes() + each.y.tobytes() for each in shares}) == 1:
+            raise DataError(
+                "every host has the same rows, which would count more than once: give each "
+                "host its own, or pass device=jax.local_devices()[0] for a fit on one host"
+            )
+        return joined(shares)
+
+    def of(self, block: Block) -> "Passes":
+        """Passes over only these host rows, such as a sample."""
+        return Passes(replace(self.rows, read=lambda: iter([block])), self.width, devices=[])
+
+    def sum(self, work: Callable[..., Sums], *args: Any, **static: Any) -> Sums:
+        """Σ work(block, *args, **static) over all blocks of all hosts, as NumPy arrays.
+
+        `work` returns a tuple of arrays or `Wide`s. It must run in NumPy and under `jax.jit`,
+        where `args` are traced, and must add nothing for a row of zero weight.
+        """
+        bound = _bound(work, **static)
+        if not self.placement:
+
+            def task(pieces: Iterable[Block]) -> Sums:
+                return reduce(add, (bound(piece, *args) for piece in pieces))
+
+            sums = self._on_threads(task)
+        elif self.devices is None and self.first and isinstance(self.first.X, jax.Array):
+            height = self._device_height(static)
+            sums = (on_device.sum_in_place(bound, block, args, height) for block in self.read())
+        else:
+            blocks, height = map(_on_host, self.read()), self._device_height(static)
+            sums = on_device.sum_streamed(bound, blocks, args, height, self.placement)
+        return reduce(add, (share for share in self.gather(_pairwise(sums)) if share))
+
+    def map(self, work: Callable[[Block], Result]) -> Iterator[Result]:
+        """work(block) for each of this host's blocks in order, computed on the host."""
+        return chain.from_iterable(self._on_threads(lambda pieces: list(map(work, pieces))))
+
+    def _device_height(self, static: dict[str, Any]) -> int:
+        on_cpu = self.placement[0].platform == "cpu"
+        return self._height if on_cpu or static.get("cuts") else on_device.chunk_height(self.width)
+
+    @property
+    def _height(self) -> int:
+        return min(max(BLOCK_CELLS >> self.width.bit_length() - 1, HEIGHTS[0]), HEIGHTS[1])
+
+    def _on_threads(self, task: Callable[[Iterable[Block]], Result]) -> Iterator[Result]:
+        def run(rows: Block) -> Result:
+            with np.errstate(all="ignore"):  # callers look for what is not finite
+                return task(rows.pieces(self._height))
+
+        blocks = (_on_host(block) for block in self.read())
+        tasks = (rows for block in blocks for rows in block.pieces(TASK_BLOCKS * self._height))
+        return in_threads(run, tasks)
+
+
+@lru_cache(maxsize=64)
+def _bound(work: Callable[..., Sums], **static: Any) -> Callable[..., Sums]:
+    """One object for each set of options, so that `jax.jit` recognises it."""
+    return partial(work, **static)
+
+
+def _on_host(block: Block) -> Block:
+    return Block(*(None if part is None else np.asarray(part) for part in block))
+
+
+def _pairwise(terms: Iterable[Sums]) -> Sums:
+    """Add like with like, so that rounding grows with the logarithm of the number of terms."""
+    stack: list[Sums] = []
+    for count, term in enumerate(terms, 1):
+        stack.append(term)
+        for _ in range((count & -count).bit_length() - 1):
+            stack.append(add(stack.pop(), stack.pop()))
+    return reduce(add, reversed(stack)) if stack else ()

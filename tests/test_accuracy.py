@@ -1,0 +1,176 @@
+"""The default fit against certified values and exact arithmetic."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gdjax
+from tests.oracles import conditioned, digits, exact_fit
+
+seeds = st.integers(0, 2**32)
+NIST = ["Norris", "Pontius", "NoInt1", "NoInt2", "Filip", "Longley"]
+NIST += [f"Wampler{number}" for number in range(1, 6)]
+
+
+def nist(data, name):
+    facts = json.loads((data / "nist" / "certified.json").read_text())[name]
+    table = np.genfromtxt(data / "nist" / f"{name}.csv", delimiter=",", names=True)
+    X = np.column_stack([table[column] for column in table.dtype.names if column != "y"])
+    return X, table["y"], facts
+
+
+@pytest.mark.parametrize("name", NIST)
+def test_nist(data, name):
+    X, y, facts = nist(data, name)
+    fit = gdjax.fit(X, y, degree=facts["degree"], intercept=facts["intercept"])
+    assert fit.converged
+    assert digits(fit.theta, facts["coefficients"]) >= 13
+    assert digits(fit.stderr, facts["std_errors"]) >= 10
+    assert digits(fit.residual_sd, facts["residual_sd"]) >= 10
+    assert digits(fit.r2, facts["r_squared"]) >= 10
+
+
+@pytest.mark.parametrize("name", NIST)
+def test_nist_repeated_into_a_large_table(data, name):
+    X, y, facts = nist(data, name)
+    copies = 200_000 // len(y)
+    options = {"degree": facts["degree"], "intercept": facts["intercept"]}
+    fit = gdjax.fit(np.repeat(X, copies, axis=0), np.repeat(y, copies), **options)
+    assert digits(fit.theta, facts["coefficients"]) >= 10
+
+
+def check_exactly(X, y, copies=1, **options):
+    theta, stderr, rss = exact_fit(X, y, **options)
+    if (weights := options.get("weights")) is not None:
+        options["weights"] = np.tile(weights, copies)
+    fit = gdjax.fit(np.concatenate([X] * copies), np.tile(y, copies), **options)
+    spare = (len(y) - len(theta)) / (fit.rows - len(theta))
+    assert fit.converged
+    assert digits(fit.theta, theta) >= (13 if copies == 1 else 10)
+    assert digits(fit.stderr, stderr * np.sqrt(spare)) >= 10
+    assert digits(fit.deviance, rss * copies) >= 10
+
+
+@pytest.mark.parametrize("copies", [1, 2000])
+@given(seeds, st.integers(0, 12), st.integers(-8, 6), st.booleans(), st.booleans())
+def test_ill_conditioned_columns(copies, seed, condition, noise, intercept, weighted):
+    rng = np.random.default_rng(seed)
+    X = conditioned(rng, 40, 4, 10.0**condition) * 10.0 ** rng.integers(-6, 7, 4)
+    y = X @ (rng.normal(size=4) / X.std(axis=0)) + 10.0**noise * rng.normal(size=40)
+    weights = 10 ** rng.uniform(-2, 2, 40) if weighted else None
+    check_exactly(X, y, copies, intercept=intercept, weights=weights)
+
+
+@pytest.mark.parametrize("copies", [1, 2000])
+@given(seeds, st.integers(1, 12), st.integers(-1, 6), st.integers(-6, 4), st.booleans())
+def test_polynomials_far_from_zero(copies, seed, degree, offset, noise, intercept):
+    rng = np.random.default_rng(seed)
+    t = rng.uniform(-1, 1, 40)
+    y = 1e3 + np.sin(3 * t) + 10.0**noise * rng.normal(size=40)
+    check_exactly(t + 10.0**offset, y, copies, degree=degree, intercept=intercept)
+
+
+@given(seeds, st.integers(0, 5), st.booleans())
+def test_cross_terms_far_from_zero(seed, offset, intercept):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(30, 2)) + 10.0**offset * rng.normal(size=2)
+    check_exactly(X, rng.normal(size=30), degree=3, intercept=intercept)
+
+
+@given(seeds, st.integers(0, 3), st.integers(-5, 1))
+def test_sorted_columns_of_few_values(seed, condition, noise):
+    """Repeating one value makes rounding errors add up instead of cancelling."""
+    rng = np.random.default_rng(seed)
+    X = conditioned(rng, 8, 3, 10.0**condition)
+    y = X @ rng.normal(size=3) + 10.0**noise * rng.normal(size=8)
+    theta, _, rss = exact_fit(X, y)
+    fit = gdjax.fit(np.repeat(X, 30_001, axis=0), np.repeat(y, 30_001))
+    assert digits(fit.theta, theta) >= 10
+    assert digits(fit.residual_sd, np.sqrt(rss * 30_001 / (fit.rows - 4))) >= 10
+
+
+@pytest.mark.parametrize("x_unit", [1e-170, 1, 1e160])
+@pytest.mark.parametrize("weight_unit", [1e-200, 1e200])
+def test_extreme_units(x_unit, weight_unit):
+    rng = np.random.default_rng(0)
+    x, y, weights = rng.normal(size=30), rng.normal(size=30), rng.uniform(1, 2, 30)
+    theta, stderr, _ = exact_fit(x, y, weights=weights)
+    fit = gdjax.fit(x * x_unit, y * x_unit, weights=weights * weight_unit)
+    assert digits(fit.theta / [x_unit, 1], theta) >= 13
+    assert digits(fit.stderr / [x_unit, 1], stderr) >= 13
+
+
+@pytest.mark.parametrize("size", [1e-170, 1e160])
+def test_a_column_that_the_sample_misses(size):
+    x = np.zeros(50_000)
+    x[1] = size
+    fit = gdjax.fit(x, 2 + 3 * (x != 0))
+    assert digits(fit.theta, [2, 3 / size]) >= 13
+
+
+def test_near_exact_fit_has_accurate_errors():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(40, 3))
+    check_exactly(X, X @ [1, 2, 3] + 1e-9 * rng.normal(size=40), copies=3000)
+
+
+def test_exact_fits_have_exact_zeros():
+    x = np.arange(5)
+    fit = gdjax.fit(x, x**2, degree=2)
+    assert fit.theta.tolist() == [0, 0, 1]
+    assert (fit.cost, fit.r2) == (0, 1)
+    assert fit.costs.min() >= 0
+
+
+def test_unscaled_line():
+    x = np.linspace(0, 1000, 200)
+    assert digits(gdjax.fit(x, 3 * x + 7).theta, [7, 3]) >= 13
+
+
+def test_nearly_parallel_columns():
+    t = np.linspace(-1, 1, 2001)
+    X = np.column_stack([t, t + 0.02 * np.cos(7 * np.pi * t)])
+    y = X[:, 0] - X[:, 1]
+    assert digits(gdjax.fit(X, y, intercept=False).theta, [1, -1]) >= 13
+    slow = gdjax.fit(X, y, intercept=False, learning_rate=1, steps=1000)
+    np.testing.assert_allclose(slow.theta, [0.095, -0.095], atol=5e-4)
+    assert slow.cost == pytest.approx(8.2e-5, abs=5e-7)
+    assert not slow.converged
+
+
+def test_ten_million_float32_rows():
+    x = np.random.default_rng(0).random(10**7, np.float32)
+    assert gdjax.fit(x, 3 * x).theta[1] == pytest.approx(3, abs=1e-9)
+
+
+def test_float32_gives_the_float64_fit_of_the_same_numbers():
+    rng = np.random.default_rng(0)
+    X = (conditioned(rng, 40, 4, 1e4) + 5).astype(np.float32)
+    check_exactly(X, rng.normal(size=40).astype(np.float32))
+
+
+def test_spreads_far_apart():
+    X = np.random.default_rng(0).normal(size=(1000, 2)) * [1e7, 1]
+    fit = gdjax.fit(X, X @ [1, 5])
+    assert fit.rank == 3
+    np.testing.assert_allclose(fit.theta[1:], [1, 5], rtol=1e-9)
+
+
+def test_large_offset():
+    x = 4.1e9 + 200 * np.arange(100)
+    assert gdjax.fit(x, 0.5 * (x - x[0]) + 10).theta.tolist() == [10 - 0.5 * x[0], 0.5]
+
+
+@pytest.mark.parametrize(("start", "degree"), [(1_700_000_000_000, 1), (1990, 3)])
+def test_integers(start, degree):
+    x, y = start + np.arange(35), np.random.default_rng(0).normal(size=35)
+    check_exactly(x, y, degree=degree)
+
+
+def test_prediction_stays_accurate_where_raw_powers_cancel():
+    t = np.linspace(-1, 1, 64).round(3) // 2**-10 * 2**-10
+    fit = gdjax.fit(1e6 + t, t**5 - t, degree=5)
+    np.testing.assert_allclose(fit.predict(1e6 + t), t**5 - t, atol=1e-13)

@@ -1,0 +1,212 @@
+"""Losses other than the squared, against statsmodels, scikit-learn and SciPy."""
+
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from scipy.optimize import linprog, minimize
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
+
+import gdjax
+from tests.oracles import conditioned, with_ones
+
+FAMILIES = {"logistic": sm.families.Binomial(), "poisson": sm.families.Poisson()}
+
+
+def problem(loss, rows=300, seed=0):
+    rng = np.random.default_rng(seed)
+    X = conditioned(rng, rows, 4, 30)
+    h = X @ [1, -1, 0.5, 0] + 0.3
+    y = {
+        "logistic": rng.random(rows) < expit(h),
+        "poisson": rng.poisson(np.exp(h)),
+        "huber": h + rng.standard_t(2, rows),
+    }[loss]
+    return X * [1, 100, 0.01, 1] + [0, 500, 0, -3], y.astype(float), rng.uniform(0.5, 2, rows)
+
+
+def huber_minimum(A, y, delta, w=1.0):
+    Q, R = np.linalg.qr(A)
+
+    def cost(z):
+        r = Q @ z - y
+        clipped = r.clip(-delta, delta)
+        return np.sum(w * clipped * (r - clipped / 2)), Q.T @ (w * clipped)
+
+    z = minimize(cost, Q.T @ y, jac=True, method="BFGS", options={"gtol": 1e-12}).x
+    for _ in range(3):  # the cost is quadratic near its minimum
+        z = z - np.linalg.solve(Q.T * (w * (abs(Q @ z - y) <= delta)) @ Q, cost(z)[1])
+    return np.linalg.solve(R, z)
+
+
+@pytest.mark.parametrize("loss", FAMILIES)
+@pytest.mark.parametrize("rows", [300, 60_000])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_against_statsmodels(loss, rows, weighted):
+    X, y, w = problem(loss, rows)
+    w = w if weighted else None
+    peer = sm.GLM(y, with_ones(X), FAMILIES[loss], freq_weights=w).fit(tol=1e-13)
+    fit = gdjax.fit(X, y, loss=loss, weights=w)
+    assert fit.converged
+    np.testing.assert_allclose(fit.theta, peer.params, rtol=1e-9)
+    np.testing.assert_allclose(fit.stderr, peer.bse, rtol=1e-6)
+    np.testing.assert_allclose((fit.deviance, fit.aic), (peer.deviance, peer.aic), rtol=1e-10)
+    middle, *ends = fit.predict(X[:9], "mean")
+    np.testing.assert_allclose(middle, peer.fittedvalues[:9])
+    expected = peer.get_prediction(with_ones(X[:9])).conf_int()
+    np.testing.assert_allclose(np.transpose(ends), expected, rtol=1e-6)
+    score = fit.score(X, y, w)
+    assert (score.loss, score.r2) == (pytest.approx(fit.cost), pytest.approx(fit.r2))
+    assert fit.costs[0] == pytest.approx(np.log(2) if loss == "logistic" else 1)
+    assert "P>|z|" in fit.summary()
+
+
+@pytest.mark.parametrize("loss", FAMILIES)
+def test_robust_errors(loss):
+    X, y, _ = problem(loss)
+    model, labels = sm.GLM(y, with_ones(X), FAMILIES[loss]), np.arange(len(y)) % 20
+    expected = model.fit(tol=1e-13, cov_type="HC0").bse
+    np.testing.assert_allclose(gdjax.fit(X, y, loss=loss, cov="HC0").stderr, expected, rtol=1e-6)
+    expected = model.fit(tol=1e-13, cov_type="cluster", cov_kwds={"groups": labels}).bse
+    np.testing.assert_allclose(gdjax.fit(X, y, loss=loss, cov=labels).stderr, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [300, 60_000])
+@pytest.mark.parametrize(("loss", "delta"), [("huber", 1), (gdjax.huber(0.1), 0.1)])
+def test_huber(rows, loss, delta):
+    X, y, w = problem("huber", rows)
+    expected = huber_minimum(with_ones(X), y, delta, w)
+    np.testing.assert_allclose(gdjax.fit(X, y, loss=loss, weights=w).theta, expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_huber_with_residuals_in_the_thousands(seed):
+    X, y, _ = problem("huber", seed=seed)
+    y = 3000 * y + 1e6
+    fit = gdjax.fit(X, y, loss="huber")
+    pull = (fit.predict(X) - y).clip(-1, 1) @ np.linalg.qr(with_ones(X))[0]
+    assert fit.converged
+    assert abs(pull).max() < 1e-7
+
+
+def test_a_kinked_loss_converges_or_says_so():
+    X, y, _ = problem("huber")
+    least = -linprog(-y, A_eq=with_ones(X).T, b_eq=np.zeros(5), bounds=(-1, 1)).fun / len(y)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gdjax.ConvergenceWarning)
+        fit = gdjax.fit(X, y, loss=lambda h, y: abs(h - y))
+    assert fit.converged != bool(caught)
+    assert fit.cost == pytest.approx(least, rel=1e-9 if fit.converged else 1e-3)
+
+
+def test_own_squared_loss_gives_least_squares():
+    X, y, w = problem("huber")
+    options = {"degree": 2, "weights": w}
+    fit, plain = (
+        gdjax.fit(X, y, loss=lambda h, y: (h - y) ** 2, **options),
+        gdjax.fit(X, y, **options),
+    )
+    np.testing.assert_allclose(fit.theta, plain.theta, rtol=1e-9)
+    np.testing.assert_allclose(fit.stderr, plain.stderr, rtol=1e-9)
+
+
+def test_a_loss_that_is_not_convex():
+    X, y, _ = problem("huber")
+    fit = gdjax.fit(X, y, loss=lambda h, y: jnp.log1p((h - y) ** 2))
+    r = fit.predict(X) - y
+    assert fit.converged
+    assert abs(r / (1 + r**2) @ np.linalg.qr(with_ones(X))[0]).max() < 1e-9
+
+
+@pytest.mark.parametrize("rows", [300, 30_000])
+def test_penalties(rows):
+    X, y, _ = problem("poisson", rows)
+    peer = PoissonRegressor(alpha=0.1, solver="newton-cholesky", tol=1e-12).fit(X, y)
+    np.testing.assert_allclose(gdjax.fit(X, y, loss="poisson", l2=0.1).theta[1:], peer.coef_, 1e-7)
+    X, y, _ = problem("logistic", rows)
+    X = (X - X.mean(axis=0)) / X.std(axis=0)
+    peer = LogisticRegression(C=1 / (0.04 * rows), l1_ratio=0.75, solver="saga", tol=1e-11)
+    peer.set_params(max_iter=10**4, random_state=0).fit(X, y)
+    fit = gdjax.fit(X, y, loss="logistic", l1=0.03, l2=0.01)
+    np.testing.assert_allclose(fit.theta[1:], peer.coef_[0], rtol=1e-6)
+    assert 0 in fit.theta
+
+
+def test_powers_of_years_and_dependent_columns():
+    rng = np.random.default_rng(0)
+    t = rng.integers(-20, 21, 500)
+    y = rng.poisson(np.exp(np.sin(t / 10)))
+    peer = sm.GLM(y, np.vander(t / 20, 10), FAMILIES["poisson"]).fit(tol=1e-13)
+    fit = gdjax.fit(2000 + t, y, degree=9, loss="poisson")
+    np.testing.assert_allclose(fit.predict(2000 + t), peer.fittedvalues, rtol=1e-8)
+    with pytest.warns(gdjax.RankWarning):
+        twins = gdjax.fit(np.c_[t, t], y, loss="poisson")
+    np.testing.assert_allclose(twins.theta[1:], gdjax.fit(t, y, loss="poisson").theta[1] / 2)
+
+
+@pytest.mark.parametrize("loss", FAMILIES)
+@pytest.mark.parametrize("oddity", ["rare column", "far outlier", "sorted"])
+def test_a_misleading_sample_costs_only_steps(loss, oddity):
+    X, y, _ = problem(loss, 100_000)
+    if oddity == "rare column":
+        X[:, 3], X[1:4, 3], y[1:4] = 0, 1, [0, 1, 1]
+    elif oddity == "far outlier":
+        X[1, 0], y[1] = 1e6, 1
+    else:
+        X, y = X[np.argsort(y)], np.sort(y)
+    fit = gdjax.fit(lambda: zip(np.split(X, 2), np.split(y, 2), strict=True), loss=loss)
+    mean, A = fit.predict(X), with_ones(X)
+    curvature = mean * (1 - mean) if loss == "logistic" else mean
+    Q = np.linalg.qr(A * np.sqrt(curvature)[:, None], mode="r")
+    assert fit.converged
+    assert np.linalg.norm(np.linalg.solve(Q.T, A.T @ (mean - y))) < 1e-6  # in standard errors
+
+
+def test_textbook_steps():
+    X, y, w = problem("logistic")
+    X = (X - X.mean(axis=0)) / X.std(axis=0)
+    theta, A = np.zeros(5), with_ones(X)
+    for _ in range(20):
+        theta -= 0.5 * A.T @ (w * (expit(A @ theta) - y)) / w.sum()
+    fit = gdjax.fit(X, y, loss="logistic", weights=w, learning_rate=0.5, steps=20)
+    np.testing.assert_allclose(fit.theta, theta)
+    assert (fit.cost, fit.converged) == (pytest.approx(fit.costs[-1]), False)
+    assert gdjax.fit(X, y, loss="logistic", learning_rate=2).converged
+
+
+@pytest.mark.parametrize("rows", [200, 50_000])
+@pytest.mark.parametrize("kind", ["complete", "one group", "all alike", "no counts"])
+def test_no_minimum(rows, kind):
+    X, y, _ = problem("poisson" if kind == "no counts" else "logistic", rows)
+    X[:, 3] = np.arange(rows) % 10 == 0
+    y = {"complete": X[:, 0] > 0.1, "all alike": 0 * y}.get(kind, y * (1 - X[:, 3]))
+    loss = "poisson" if kind == "no counts" else "logistic"
+    cause = {"complete": "separable by .*'x0'", "all alike": "every y"}.get(kind, "by 'x3',")
+    with pytest.raises(gdjax.DataError, match=f"no minimum.*{cause}"):
+        gdjax.fit(X, y, loss=loss)
+    assert kind == "all alike" or gdjax.fit(X, y, loss=loss, l2=1e-4).converged
+
+
+def test_own_loss_with_no_minimum_is_not_converged():
+    x = np.linspace(-1, 1, 20)
+    with pytest.warns(gdjax.ConvergenceWarning):
+        assert not gdjax.fit(x, np.sign(x), loss=lambda h, y: jnp.exp(-y * h)).converged
+
+
+@pytest.mark.parametrize(
+    ("loss", "value", "message"),
+    [
+        ("logistic", 2, "row 70001, .*from 0 to 1, not 2"),
+        ("poisson", -1, "row 70001, .*0 or more, not -1"),
+        (lambda h, y: jnp.mean((h - y) ** 2), 1, "one value for each row"),
+        (lambda h, y: jnp.where(y > 5, jnp.sqrt(-abs(h) - 1), h**2), 1, "row 0: the gradient"),
+    ],
+)
+def test_bad_losses_and_labels(loss, value, message):
+    X, y, _ = problem("logistic", 80_000)
+    y[70_001] = value
+    with pytest.raises(gdjax.DataError, match=message):
+        gdjax.fit(X, y, loss=loss)

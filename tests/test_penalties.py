@@ -1,0 +1,101 @@
+"""l2 and l1 against scikit-learn, and against the conditions for a minimum."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import ElasticNet, Ridge
+from sklearn.preprocessing import PolynomialFeatures
+
+import gdjax
+from tests.oracles import conditioned, digits, exact_fit
+
+seeds = st.integers(0, 2**32)
+
+
+def problem(seed, rows=80, columns=6):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, columns)) + rng.normal(size=(rows, 1)) + rng.normal(size=columns)
+    y = X[:, :3] @ [1, -2, 0.5] + 3 + rng.normal(size=rows)
+    return X * rng.uniform(0.3, 3, columns), y, rng.uniform(0.5, 2, rows)
+
+
+def coefficients(model):
+    return np.append([model.intercept_] * model.fit_intercept, model.coef_)
+
+
+@given(seeds, st.sampled_from([1e-4, 0.1, 1e6]), st.sampled_from([4, 80]), st.booleans())
+def test_ridge(seed, l2, rows, intercept):
+    X, y, w = problem(seed, rows)
+    peer = Ridge(l2 * w.sum(), fit_intercept=intercept, solver="svd").fit(X, y, w)
+    fit = gdjax.fit(X, y, weights=w, l2=l2, intercept=intercept)
+    np.testing.assert_allclose(fit.theta, coefficients(peer), rtol=1e-8)
+    data = np.average((peer.predict(X) - y) ** 2, weights=w) / 2
+    assert fit.cost == pytest.approx(data + l2 / 2 * peer.coef_ @ peer.coef_)
+    assert np.isnan(fit.stderr).all()
+
+
+@pytest.mark.parametrize("degree", [3, 6])
+def test_ridge_on_powers_of_years(degree):
+    """The penalty is one more row for each slope, with the intercept's column at 0."""
+    x, y = np.arange(1990, 2022), np.random.default_rng(0).normal(size=32)
+    powers = [[Fraction(int(year)) ** d for d in range(degree + 1)] for year in x]
+    rows = np.array(powers + np.eye(degree + 1, dtype=int)[1:].tolist(), object)
+    expected = exact_fit(rows, np.pad(y, (0, degree)), intercept=False)[0]
+    assert digits(gdjax.fit(x, y, degree=degree, l2=1 / 32).theta, expected) >= 10
+
+
+@given(seeds, st.sampled_from([0.01, 0.3, 100]), st.sampled_from([0, 0.2]), st.booleans())
+def test_lasso_and_elastic_net(seed, l1, l2, intercept):
+    X, y, w = problem(seed)
+    peer = ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2), fit_intercept=intercept, tol=1e-14)
+    expected = coefficients(peer.set_params(max_iter=10**6).fit(X, y, w))
+    fit = gdjax.fit(X, y, weights=w, l1=l1, l2=l2, intercept=intercept)
+    np.testing.assert_allclose(fit.theta, expected, rtol=1e-7)  # so zeros are exact
+    np.testing.assert_allclose(fit.predict(X), peer.predict(X), atol=1e-8)
+    assert fit.converged
+
+
+@pytest.mark.parametrize("penalty", [{"l1": 0.3}, {"l2": 0.3}, {"l1": 0.3, "l2": 0.1}])
+def test_the_textbook_loop_reaches_the_same_minimum(penalty):
+    X, y, _ = problem(0)
+    fit, looped = gdjax.fit(X, y, **penalty), gdjax.fit(X, y, learning_rate=0.02, **penalty)
+    np.testing.assert_allclose(looped.theta, fit.theta, rtol=1e-6)
+    assert looped.costs[-1] == pytest.approx(fit.cost)
+
+
+@pytest.mark.parametrize("penalty", [{"l1": 0.05}, {"l2": 0.3}])
+def test_standardize(penalty):
+    X, y, _ = problem(1, columns=3)
+    terms = PolynomialFeatures(2, include_bias=False).fit_transform(X)
+    scaled = gdjax.fit(terms / terms.std(axis=0), y, **penalty)
+    fit = gdjax.fit(X, y, degree=2, standardize=True, **penalty)
+    np.testing.assert_allclose(fit.theta[1:] * terms.std(axis=0), scaled.theta[1:])
+
+
+def assert_optimal(terms, y, fit, l1, tolerance=1e-7):
+    """The KKT conditions, on centred columns."""
+    pull = (terms - terms.mean(axis=0)).T @ (y - fit.predict(terms[:, : len(fit.model.columns)]))
+    pull, slopes = pull / len(y), fit.theta[1:]
+    slack = tolerance * l1 + 1e-13 * terms.std(axis=0)
+    assert fit.converged
+    assert (abs(pull) <= l1 + slack).all()
+    assert (abs(pull - l1 * np.sign(slopes)) <= slack)[slopes != 0].all()
+
+
+@pytest.mark.parametrize("l1", [1e-6, 1e-3, 1])
+def test_lasso_on_a_cubic_in_years(l1):
+    x = np.arange(1980.0, 2025)
+    y = np.sin((x - 2000) / 9) + np.random.default_rng(0).normal(size=45) / 10
+    assert_optimal(np.c_[x, x**2, x**3], y, gdjax.fit(x, y, degree=3, l1=l1), l1)
+
+
+@given(seeds, st.sampled_from(["wide", "twins", "ill"]), st.sampled_from([1e-4, 0.05]))
+def test_lasso_on_awkward_columns(seed, kind, l1):
+    rng = np.random.default_rng(seed)
+    X = conditioned(rng, 50, 12, 1e6 if kind == "ill" else 3)
+    X = {"wide": X[:6], "twins": np.c_[X, X[:, :3], X[:, 0] + X[:, 1]], "ill": X}[kind]
+    y = X[:, :5].sum(axis=1) + rng.normal(size=len(X))
+    assert_optimal(X, y, gdjax.fit(X, y, l1=l1), l1)
