@@ -5,11 +5,14 @@ same case in the library that it works with.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+import gdjax
 
 
 class Case(NamedTuple):
@@ -19,8 +22,18 @@ class Case(NamedTuple):
     args: tuple[Any, ...] = ()
     custom_vjp: bool = False  # whether grad reaches the checker as f's own rule
 
-    def single(self) -> "Case":
-        x, args = jax.tree.map(lambda a: a.astype(np.float32), (self.x, self.args))
+    def check(self, xp: Any) -> gdjax.GradientCheck:
+        """Run gdjax's checker on the case, in NumPy or in JAX."""
+        if self.custom_vjp and xp is jnp:
+            return gdjax.check_gradient(self.with_rule(), self.x, *self.args)
+
+        def f(*args: Any) -> Any:
+            return xp.asarray(self.f(xp, *args))
+
+        return gdjax.check_gradient(f, self.x, *self.args, grad=partial(self.grad, xp))
+
+    def in_dtype(self, dtype: type) -> "Case":
+        x, args = jax.tree.map(lambda a: a.astype(dtype), (self.x, self.args))
         return self._replace(x=x, args=args)
 
     def scaled(self, factor: float, offset: float = 0.0) -> "Case":
@@ -142,12 +155,12 @@ RIGHT = {
     "10,000 rows": tall,
     "500 parameters": wide,
     "at zero": small._replace(x=np.zeros(4)),
-    "float32": small.single(),
-    "float32, 10,000 rows": tall.single(),
-    "float32 logistic": logistic.single(),
-    "float32 network": net.single(),
-    "float32 at the minimum": at_minimum.single(),
-    "float32 with an offset": small.scaled(1, 1e6).single(),
+    "float32": small.in_dtype(np.float32),
+    "float32, 10,000 rows": tall.in_dtype(np.float32),
+    "float32 logistic": logistic.in_dtype(np.float32),
+    "float32 network": net.in_dtype(np.float32),
+    "float32 at the minimum": at_minimum.in_dtype(np.float32),
+    "float32 with an offset": small.scaled(1, 1e6).in_dtype(np.float32),
     "cost of 1e12": small.scaled(1e12),
     "cost of 1e-12": small.scaled(1e-12),
     "offset of 1e12": small.scaled(1, 1e12),
@@ -202,13 +215,13 @@ PLANTED = {
     "factor of 2": small.planting(doubled),
     "flipped sign": small.planting(lambda g, x: -g),
     "m − 1 at m = 10,000": tall.planting(unbiased),
-    "m − 1 in float32": tall.planting(unbiased).single(),
+    "m − 1 in float32": tall.planting(unbiased).in_dtype(np.float32),
     "m − 1 with an offset of 1e9": tall.planting(unbiased).scaled(1, 1e9),
     "dropped last row": tall._replace(grad=last_row_dropped),
-    "dropped last row in float32": tall._replace(grad=last_row_dropped).single(),
+    "dropped last row in float32": tall._replace(grad=last_row_dropped).in_dtype(np.float32),
     "forgotten penalty of 1e-4": ridge(small, 1e-4),
     "forgotten penalty of 1e-8": ridge(small, 1e-8),
-    "forgotten penalty in float32": ridge(small, 1e-4).single(),
+    "forgotten penalty in float32": ridge(small, 1e-4).in_dtype(np.float32),
     "penalised intercept": ridge(small, 0.1).planting(lambda g, x: g + 0.1 * x),
     "one coordinate of 500": wide.planting(changing(317, lambda g, x: 1e-3 * g)),
     "one coordinate of 500 left at zero": wide.planting(changing(499, lambda g, x: -g)),

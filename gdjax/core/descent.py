@@ -102,7 +102,7 @@ def run(
     steps = options.whole_number("steps", steps, 0)
     inputs = Inputs(
         options.arrays("data", data),
-        shared,
+        options.arrays("shared", shared),
         options.real_number("learning_rate", learning_rate),
         options.real_number("tol", tol, zero=True),
     )

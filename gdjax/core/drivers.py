@@ -15,6 +15,7 @@ from gdjax.core import loop
 from gdjax.core.loop import State
 from gdjax.core.outcome import RUNNING, Descent, is_traced
 from gdjax.core.step import Inputs, Plan, Tree
+from gdjax.core.stopping import is_flat
 from gdjax.errors import DataError
 
 STRETCH_SECONDS = 0.2  # Python sees Ctrl-C only between stretches
@@ -28,9 +29,10 @@ class Program:
         self.start = jax.jit(partial(loop.start, plan))
         self.restart = jax.jit(partial(loop.restart, plan))
         self.advance = jax.jit(partial(loop.advance, plan), static_argnums=0)
+        self.conclude = jax.jit(partial(loop.conclude, plan))
         self.path_costs = jax.jit(partial(loop.path_costs, plan))
         self.whole = jax.jit(partial(_whole, plan), static_argnums=0)
-        self.pace: tuple[Any, int] = (None, 1)  # the last run's shapes, and its steps per stretch
+        self.pace: tuple[Any, int] = (None, 1)  # the last run's work, and its steps per stretch
 
 
 # A plan keeps its cost alive, with any arrays that the cost closes over, so few are kept.
@@ -43,8 +45,10 @@ def in_stretches(
     """Run from Python, keeping histories on the host. Return None if the run proves traced."""
     plan, every = program.plan, program.plan.record_every
     leaves = jax.tree.leaves((state.point.theta, inputs.data, inputs.shared))
-    shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
-    pace = program.pace[1] if program.pace[0] == shapes else 1
+    work = (state.steps.sharding, [getattr(leaf, "shape", ()) for leaf in leaves])
+    pace = program.pace[1] if program.pace[0] == work else 1
+    # A line search may suddenly need many times more evaluations for each step.
+    seconds = STRETCH_SECONDS / (5 if _searches(state) else 1)
     size = 2**11 if plan.stops_early or limit <= 2**12 else 2**17
     if every:  # keep a stretch's path to about a million numbers
         width = sum(leaf.size for leaf in jax.tree.leaves(state.point.theta))
@@ -57,30 +61,40 @@ def in_stretches(
         paths = [_head(past.path, steps // every + 1) if past else _lone(state.point.theta, np)]
     with _progress_bar(progress, None if plan.stops_early else end) as show:
         while True:
-            count, began, before = min(pace, size, end - steps), time.perf_counter(), steps
-            stretch = program.advance(size, inputs, state, np.int32(end - steps), np.int32(count))
+            count, began, done = min(pace, size, end - steps), time.perf_counter(), steps
+            stretch = program.advance(size, inputs, state, np.int32(count))
             if plan.optimizer and is_traced(stretch):  # the optimizer closes over a traced value
                 return None
             state = stretch.state
             steps, code = int(np.asarray(state.steps)), int(np.asarray(state.code))
-            taken = np.asarray(stretch.costs)[: steps - before + 1]
+            taken = np.asarray(stretch.costs)[: steps - done + 1]
             if every:
-                paths.append(_head(stretch.path, steps // every - before // every))
-            rate = max(steps - before, 1) / (time.perf_counter() - began)
-            pace = max(int(rate * STRETCH_SECONDS), 1)
+                paths.append(_head(stretch.path, steps // every - done // every))
+            rate = max(steps - done, 1) / (time.perf_counter() - began)
+            pace = max(int(rate * seconds), 1)
             show(steps, taken[-1])
             if code != RUNNING or steps == end:
                 break
             costs.append(taken[:-1])
-    program.pace = (shapes, pace)
+    program.pace = (work, pace)
 
-    history = np.concatenate([*costs, taken])
+    history = np.concatenate([*costs, taken]) if costs else taken
+    if code == RUNNING and _is_concluded(plan):
+        # The test is slow to compile, so it waits until J is flat.
+        before, eps = history[max(steps - 1, 0)], jnp.finfo(history.dtype).eps
+        if is_flat(float(history[0]), float(before), float(history[-1]), float(eps) ** 0.5):
+            code = int(program.conclude(inputs, state, before))
     path = path_costs = None
     if every:
         path = jax.tree.map(lambda *parts: np.concatenate(parts), *paths)
         full = program.path_costs(inputs, path) if plan.batch_size else history[::every]
         path_costs = np.array(full)
     return Descent(state.point.theta, history, path, path_costs, steps, code, state, every)
+
+
+def _is_concluded(plan: Plan) -> bool:
+    """Whether the run is tested for a minimum once, at its end."""
+    return plan.tests_minimum and not plan.stops_early and not plan.batch_size
 
 
 def _head(path: Tree, rows: int) -> Tree:
@@ -109,12 +123,17 @@ def _progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int, flo
 
 def _whole(plan: Plan, limit: int, inputs: Inputs, first: State, past: Descent | None) -> Descent:
     """Run as one traced program, with histories padded to the step limit."""
-    state, new_costs, new_path = loop.advance(plan, limit, inputs, first, limit, limit)
+    state, new_costs, new_path = loop.advance(plan, limit, inputs, first, limit)
     costs = new_costs[: limit + 1]
     if past:
         costs = _continued(past.costs, costs, first.steps, len(past.costs) + limit)
     last = state.steps if plan.stops_early else first.steps + limit
     costs = _padded(costs, last + 1)
+    if _is_concluded(plan):
+        before = costs[jnp.maximum(last - 1, 0)]
+        state = state._replace(
+            code=loop.conclude(plan, *lax.stop_gradient((inputs, state, before)))
+        )
     path = path_costs = None
     if every := plan.record_every:
         rows, row = len(costs[::every]), first.steps // every + 1

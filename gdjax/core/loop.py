@@ -15,7 +15,7 @@ BLOCK = 32  # the most steps between two checks for a minimum
 
 class State(NamedTuple):
     point: Point
-    watch: stopping.Watch | None
+    watch: Any  # a stopping.Watch, if the run is tested for a minimum
     ceiling: Array
     steps: Array
     code: Array
@@ -38,8 +38,13 @@ def restart(plan: Plan, inputs: Inputs, old: State) -> State:
     new = _state_at(plan, inputs, evaluate(plan, inputs, old.point, old.steps), old.steps)
     rounding = 16 * jnp.finfo(new.point.cost.dtype).eps * abs(old.point.cost)
     same = abs(new.point.cost - old.point.cost) <= rounding
-    # The old values, to the last bit, with the derivatives of the new where only those have any.
-    kept = _choose(same, old._replace(code=new.code), new)
+    # Keep the old values to the last bit, with the derivatives of the new.
+    cost, grad = jax.tree.map(
+        lambda was, now: lax.stop_gradient(was) + (now - lax.stop_gradient(now)),
+        (old.point.cost, old.point.grad),
+        (new.point.cost, new.point.grad),
+    )
+    kept = _choose(same, old._replace(point=old.point._replace(cost=cost, grad=grad)), new)
     return kept._replace(code=jnp.where(old.code == DIVERGED, old.code, new.code))
 
 
@@ -49,8 +54,8 @@ def _state_at(plan: Plan, inputs: Inputs, point: Point, steps: Array) -> State:
     return State(point, watch, stopping.ceiling(plan, inputs, point), steps, code)
 
 
-def advance(plan: Plan, size: int, inputs: Inputs, state: State, left: Any, count: Any) -> Stretch:
-    """Take `count` ≤ `size` of the `left` steps that remain, or fewer if the run stops early.
+def advance(plan: Plan, size: int, inputs: Inputs, state: State, count: Any) -> Stretch:
+    """Take `count` ≤ `size` steps, or fewer if the run stops early.
 
     With a Python integer for `count` and no early stop, this is one differentiable `lax.scan`.
     """
@@ -72,8 +77,7 @@ def advance(plan: Plan, size: int, inputs: Inputs, state: State, left: Any, coun
             return point, _put(costs, point.cost, i + 1), path
 
         point, costs, path = _repeat(count, body, (state.point, _blank(state, size), path))
-        last = k + count == first + left
-        return Stretch(_judge(plan, inputs, state, point, costs, k, count, last), costs, path)
+        return Stretch(_judge(plan, inputs, state, point, costs, k, count), costs, path)
 
     path = path if rows else None
     if not plan.stops_early:
@@ -112,14 +116,7 @@ def _repeat(count: Any, body: Any, carry: Any) -> Any:
 
 
 def _judge(
-    plan: Plan,
-    inputs: Inputs,
-    old: State,
-    point: Point,
-    costs: Array,
-    k: Array,
-    count: Any,
-    last: Array,
+    plan: Plan, inputs: Inputs, old: State, point: Point, costs: Array, k: Array, count: Any
 ) -> State:
     """The state after the `count` steps from step k, which had these costs and reached `point`."""
     numbers = jnp.arange(1, len(costs), dtype=k.dtype)
@@ -133,16 +130,15 @@ def _judge(
     converged, watch = jnp.bool(False), old.watch
     if plan.until:
         converged = plan.until(point.theta, point.grad, costs[0], costs[1], *inputs.shared)
-    elif watch is not None:
+    elif plan.stops_early:
         # Checks fall on the same steps however the run is cut into stretches or resumed.
-        due = _is_due(plan, point, k + count) & plan.stops_early
-        before = costs[jnp.maximum(count - 1, 0)]
+        due = _is_due(plan, point, k + count)
         converged, checked = lax.cond(
-            stopping.in_any_lane(due | last),
-            lambda: stopping.check(plan, inputs, point, old.watch, k + count, before),
+            stopping.in_any_lane(due),
+            lambda: stopping.check(plan, inputs, point, old.watch, k + count, costs[count - 1]),
             lambda: (jnp.bool(False), old.watch),
         )
-        converged, watch = converged & (due | last), _choose(due, checked, watch)
+        converged, watch = converged & due, _choose(due, checked, watch)
     code = jnp.where(diverged, DIVERGED, jnp.where(converged, CONVERGED, RUNNING))
     return State(point, watch, old.ceiling, steps, code.astype(old.code.dtype))
 
@@ -158,6 +154,12 @@ def _is_due(plan: Plan, point: Point, k: Array) -> Array:
     if point.shuffle and plan.batch_size:
         due &= k % (len(point.shuffle.order) // plan.batch_size) < _gap(k)
     return due
+
+
+def conclude(plan: Plan, inputs: Inputs, state: State, before: Array) -> Array:
+    """The status at the end of a run of fixed length, whose last step began at J = `before`."""
+    found, _ = stopping.check(plan, inputs, state.point, state.watch, state.steps, before)
+    return jnp.where(found & (state.code == RUNNING), CONVERGED, state.code)
 
 
 def path_costs(plan: Plan, inputs: Inputs, path: Tree) -> Array:

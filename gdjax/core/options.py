@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax.core.step import Tree
@@ -47,7 +48,8 @@ def arrays(name: str, tree: Tree) -> Tree:
         array = np.asarray(leaf)
         if array.dtype.kind in "OSUMm":
             raise DataError(f"{name} must hold only numbers and numeric arrays, not {leaf!r:.80}")
-        return jax.device_put(array) if array.nbytes > 2**16 else array
+        # JAX remembers a cast by the array's identity, even after the x64 setting changes.
+        return jax.device_put(array.view()) if array.nbytes > 2**16 else array.view()
 
     return jax.tree.map(convert, tree)
 
@@ -75,11 +77,11 @@ def batch_rows(batch_size: Any, data: Tree) -> int | None:
 
 def random_key(key: Any) -> Any:
     """A JAX key, from a key of either style or from a seed."""
-    if key is None or isinstance(key, Integral):
-        return jax.random.key(int(key or 0))
     try:
+        if key is None or (np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), np.integer)):
+            return jax.random.key(0 if key is None else key)
         return jax.random.wrap_key_data(jax.random.key_data(key).reshape(2))
-    except TypeError:
+    except (TypeError, ValueError):
         raise DataError(f"key must be one jax.random.key or an integer, not {key!r}") from None
 
 

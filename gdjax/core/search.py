@@ -1,14 +1,73 @@
 """Steepest descent with a line search, for when no learning rate is given."""
 
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from gdjax.core.step import Tree
 
 _SEARCH_STATES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+_zoom = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 
-steepest_descent = optax.chain(optax.scale(-1.0), optax.scale_by_zoom_linesearch(30))
+
+class SteepestState(NamedTuple):
+    """The last step. Here θ is flattened to a vector."""
+
+    grad: Array  # J′ before it
+    length: Array  # its largest component
+    search: optax.ScaleByZoomLinesearchState
+
+
+def _init(theta: Tree) -> SteepestState:
+    vector = ravel_pytree(theta)[0]
+    # A short first trial keeps the descent in the valley where it starts.
+    length = 0.1 * jnp.maximum(jnp.max(abs(vector)), 1)
+    return SteepestState(jnp.zeros_like(vector), length, _zoom.init(vector))
+
+
+def _update(
+    updates: Tree,
+    last: SteepestState,
+    theta: Tree,
+    *,
+    value: Array,
+    value_fn: Callable[[Tree], Array],
+    **unused: Tree,
+) -> tuple[Tree, SteepestState]:
+    """Search along −J′. Optax sees J in units of its slope, so the scale of J does not matter."""
+    vector, unflatten = ravel_pytree(theta)
+    grad = ravel_pytree(updates)[0]
+    limits = jnp.finfo(vector.dtype)
+    unit, last_unit = (jnp.maximum(jnp.max(abs(g)), limits.tiny) for g in (grad, last.grad))
+    slope, last_slope = grad / unit, last.grad / last_unit
+
+    # First try the rate that would have been best for the last step (Barzilai and Borwein).
+    change = last_slope - grad / last_unit
+    stretch = jnp.sum(last_slope * change) / jnp.sum(change**2) * (unit / last_unit)
+    length = last.length * jnp.where((stretch > 0) & (stretch < jnp.inf), stretch, 1)
+    length = jnp.maximum(length, limits.eps * jnp.max(abs(vector)))
+    move, search = _zoom.update(
+        -length * slope,
+        last.search,
+        vector,
+        value=(value / unit).astype(vector.dtype),
+        grad=slope,
+        value_fn=lambda trial: (value_fn(unflatten(trial)) / unit).astype(vector.dtype),
+    )
+    # A search that fails may offer a step uphill, or none. Stay, and try a shorter one next.
+    failed = ~(search.value <= value / unit + 1e-6 * abs(value / unit)) | (
+        search.learning_rate == 0
+    )
+    length *= jnp.where(failed, 1e-6, search.learning_rate)
+    return unflatten(jnp.where(failed, 0, move)), SteepestState(grad, length, search)
+
+
+steepest_descent = optax.GradientTransformationExtraArgs(_init, _update)
 
 
 def has_line_search(state: Tree) -> bool:

@@ -98,6 +98,10 @@ def step(plan: Plan, inputs: Inputs, point: Point, k: Array) -> Point:
             grad, state, theta, value=cost, grad=grad, value_fn=value_fn
         )
         moved, state = optax.apply_updates(theta, updates), _cast_like(new_state, state)
+        last = state[-1] if type(state) is tuple and state else None
+        if isinstance(last, optax.ScaleByZoomLinesearchState) and not (shuffle or plan.prox):
+            # The line search of L-BFGS has already evaluated the new θ.
+            return Point(moved, last.value.astype(cost.dtype), last.grad, state, shuffle)
     if plan.prox:
         moved = plan.prox(moved, inputs.learning_rate, *inputs.shared)
     moved = _cast_like(moved, theta)

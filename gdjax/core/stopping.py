@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import cg
 
 from gdjax.core.step import Inputs, Plan, Point, Tree, objective
 
@@ -36,11 +37,27 @@ def diverging(before: Array, after: Array, ceiling: Array) -> Array:
     return ~jnp.isfinite(after) | ((before > ceiling) & (after > before))
 
 
+def is_flat(first: Any, before: Any, after: Any, tol: Any) -> Any:
+    """Whether a step barely changed J. Its first value gives a scale where the minimum is 0."""
+    return abs(after - before) <= tol * (abs(after) + abs(first))
+
+
 def first_watch(start: Point) -> Watch:
     theta = ravel_pytree(start.theta)[0]
     return Watch(
         theta, start.cost, theta, start.cost, jnp.full((), jnp.inf, theta.dtype), jnp.int32(0)
     )
+
+
+class _Site(NamedTuple):
+    """A flattened θ under test, with the cost around it."""
+
+    theta: Array
+    cost: Array
+    grad: Array
+    cost_at: Callable[[Array], Array]
+    reach: Array  # how near the minimum must be
+    eps: float
 
 
 def check(
@@ -57,53 +74,71 @@ def check(
     tol: Any = max(1e-10, 8 * eps) if inputs.tol is None else inputs.tol
     loose = jnp.maximum(tol, eps**0.5)
 
-    slope = _largest(grad)
-    least_at = jnp.where(slope < watch.least_slope, k, watch.least_at)
-    # Rounding may hold θ short of `tol`. A run that can get no nearer has a looser test.
-    ended = jnp.all(theta == watch.last_theta) | (k // 2 > least_at + 8) | (not plan.stops_early)
+    # Rounding may hold θ short of `tol`. A run that will get no nearer has a looser test.
+    least_slope = jnp.minimum(largest(grad), watch.least_slope)
+    least_at = jnp.where(least_slope < watch.least_slope, k, watch.least_at)
+    stalled = jnp.all(theta == watch.last_theta) | (k // 2 > least_at + 8)
+    ended = stalled | (not plan.stops_early)
     tol = jnp.where(ended, loose, tol)
     # The second term, and the distance that J cannot resolve, serve a minimum at θ = 0.
-    reach = tol * (_largest(theta) + tol * _largest(watch.first_theta))
+    reach = tol * (largest(theta) + tol * largest(watch.first_theta))
     unresolved = jnp.fmin(eps**0.5, eps * abs(cost) / jnp.sum(abs(grad)))
     reach = jnp.maximum(reach, ended * unresolved).astype(theta.dtype)
+    site = _Site(theta, cost, grad, lambda theta: full_cost(unflatten(theta)), reach, eps)
 
-    def gradient(theta: Array) -> Array:
-        return ravel_pytree(jax.grad(full_cost)(unflatten(theta)))[0]
-
-    flat = abs(cost - before) <= loose * (abs(cost) + abs(watch.first_cost))
-    found = when(
-        flat | ended & plan.stops_early,
-        lambda: _turns_uphill(gradient, theta, grad, theta - watch.first_theta, reach),
-    )
-    least_slope = jnp.minimum(slope, watch.least_slope)
+    found = stalled | is_flat(watch.first_cost, before, cost, loose)
+    found = _and(found, lambda: _turns_uphill(site, theta - watch.first_theta))
+    found = _and(found, lambda: _valley_ends(site, ended))
     return found, Watch(watch.first_theta, watch.first_cost, theta, cost, least_slope, least_at)
 
 
-def _turns_uphill(
-    gradient: Callable[[Array], Array], theta: Array, grad: Array, travel: Array, reach: Array
-) -> Array:
-    """Whether J′ is small, in the sense that J rises again within `reach` of θ.
+def _turns_uphill(site: _Site, travel: Array) -> Array:
+    """Whether J′ is small, in the sense that J rises again within reach of θ.
 
     No threshold on J′ itself would do: it depends on the scale of J, and exp(−θ) passes it.
     So J′ is taken a little further on: downhill, downhill in every coordinate alike, and along
     the way travelled. Each slope must be positive, and must outweigh every component of J′.
     """
-    directions = jnp.stack([-grad, -jnp.sign(grad), travel])
+    theta, _, grad, cost_at, reach, _ = site
+    lines = jnp.stack([-grad, -jnp.sign(grad), travel])
+    lengths = jnp.max(abs(lines), axis=1, keepdims=True)
     # At an exact zero of J′, look both ways along a line that no symmetry is likely to flatten.
-    line = jnp.cos(jnp.arange(theta.size)).astype(theta.dtype)
-    lengths = jnp.max(abs(directions), axis=1, keepdims=True)
-    directions = jnp.where(lengths > 0, directions / lengths, jnp.stack([line, -line, line]))
-    beyond = lax.map(lambda direction: gradient(theta + reach * direction), directions)
-    uphill = jnp.sum(beyond * directions, axis=1) > 0
-    outweighed = abs(grad) <= jnp.max(abs(beyond - grad[None]), axis=0)
-    return jnp.all(uphill) & jnp.all(outweighed)
+    spare = jnp.cos(jnp.arange(theta.size)).astype(theta.dtype)
+    lines = jnp.where(lengths > 0, lines / lengths, jnp.stack([spare, -spare, spare]))
+    beyond = lax.map(lambda line: jax.grad(cost_at)(theta + reach * line), lines)
+    uphill = jnp.sum(beyond * lines, axis=1) > 0
+    outweighed = abs(grad) < jnp.max(abs(beyond - grad[None]), axis=0)
+    unused = (grad == 0) & (travel == 0)
+    return jnp.all(uphill) & jnp.all(outweighed | unused)
 
 
-def _largest(vector: Array) -> Array:
+def _valley_ends(site: _Site, ended: Array) -> Array:
+    """Whether Newton's step is within reach or, for a run that has ended, finds no lower J.
+
+    In a narrow valley J rises along almost every line, however far off the minimum is. Conjugate
+    gradients find the valley's own line. They use differences of J′, as J″ may not exist.
+    """
+    theta, cost, grad, cost_at, reach, eps = site
+    span, unit = jnp.maximum(eps ** (1 / 3) * largest(theta), reach), largest(grad)
+
+    def curvature_times(v: Array) -> Array:
+        length = jnp.maximum(largest(v), eps**2)
+        return (jax.grad(cost_at)(theta + span * (v / length)) - grad) / unit * length
+
+    newton = span * cg(curvature_times, -grad / unit, tol=eps, maxiter=20)[0]
+    # Rounding can give a very small curvature the wrong size or sign, so try several lengths.
+    length = largest(newton)
+    shares = (reach / length) ** jnp.array([0, 1 / 3, 2 / 3], theta.dtype)
+    costs = lax.map(lambda share: cost_at(theta + share * newton), jnp.append(shares, -shares))
+    no_lower = jnp.isfinite(length) & ~jnp.any(costs < cost - 16 * eps * abs(cost))
+    return (unit == 0) | (length <= reach) | (ended & no_lower)
+
+
+def largest(vector: Array) -> Array:
     return jnp.max(abs(vector))
 
 
-def when(needed: Array, test: Callable[[], Array]) -> Array:
+def _and(needed: Array, test: Callable[[], Array]) -> Array:
     """needed & test(), skipping the test where possible."""
     passed: Array = lax.cond(in_any_lane(needed), test, lambda: jnp.bool(False))
     return needed & passed

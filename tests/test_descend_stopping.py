@@ -1,0 +1,131 @@
+"""What is called converged, and what never is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+from gdjax import cost, descend
+from gdjax.core.descent import run
+from tests.five_points import BEST, LARGEST_RATE, ZERO, X, Y
+
+
+@pytest.fixture(params=["float32", "float64"])
+def accuracy(request):
+    """Run in each precision, giving the error to allow in θ."""
+    with jax.enable_x64(request.param == "float64"):
+        yield 1e-9 if request.param == "float64" else 1e-5
+
+
+def scaled(theta, X, y, scale=1.0, offset=0.0):
+    return scale * cost(theta, X, y) + offset
+
+
+def rule(name, rate):
+    return {"learning_rate": rate} if name == "plain" else {}
+
+
+@pytest.mark.parametrize("name", ["plain", "search"])
+@pytest.mark.parametrize(
+    ("theta0", "y", "scale", "offset", "best"),
+    [
+        pytest.param(ZERO, Y, 1.0, 0.0, BEST, id="five points"),
+        pytest.param(ZERO, Y, 1e-20, 0.0, BEST, id="tiny cost"),
+        pytest.param(ZERO, Y, 1e20, 0.0, BEST, id="huge cost"),
+        pytest.param(ZERO, Y, 1.0, -1e4, BEST, id="offset cost"),
+        pytest.param(ZERO, Y * 1e-9, 1.0, 0.0, BEST * 1e-9, id="tiny theta"),
+        pytest.param(ZERO, Y * 1e9, 1.0, 0.0, BEST * 1e9, id="huge theta"),
+        pytest.param(ZERO + 1e6, Y, 1.0, 0.0, BEST, id="far start"),
+        pytest.param(ZERO, X @ BEST, 1.0, 0.0, BEST, id="zero cost"),
+        pytest.param(BEST, Y, 1.0, 0.0, BEST, id="start at minimum"),
+        pytest.param(BEST, X @ BEST, 1.0, 0.0, BEST, id="start at zero cost"),
+        pytest.param(ZERO + 1, Y - X @ BEST, 1.0, 0.0, ZERO, id="minimum at origin"),
+        pytest.param(ZERO, Y - X @ BEST, 1.0, 0.0, ZERO, id="start at origin"),
+        pytest.param(ZERO + 1, 0 * Y, 1.0, 0.0, ZERO, id="zero cost at origin"),
+        pytest.param(ZERO, 0 * Y, 1.0, 0.0, ZERO, id="all zero"),
+    ],
+)
+def test_the_default_stop_leaves_theta_accurate(accuracy, name, theta0, y, scale, offset, best):
+    result = descend(scaled, theta0, X, y, scale, offset, **rule(name, 0.1 / scale))
+    assert result.status == "converged"
+    assert len(result.costs) == result.steps + 1 < 10_000
+    assert_allclose(result.theta, best, rtol=0, atol=accuracy * (best.max() or 1))
+
+
+def test_tol_bounds_the_error_and_no_steps_are_wasted():
+    slowest = 1 - 0.05 * np.linalg.eigvalsh(X.T @ X / 5)[0]
+    for tol in (1e-2, 1e-5, 1e-8, 1e-12):
+        with jax.enable_x64(True):
+            result = descend(scaled, ZERO, X, Y, 1.0, 0.0, learning_rate=0.05, tol=tol)
+        error = abs(np.asarray(result.theta) - BEST).max() / BEST.max()
+        assert tol * slowest**40 < error < tol * 1.01
+
+
+def test_with_tol_steps_is_the_limit():
+    result = descend(scaled, ZERO, X, Y, 1.0, 0.0, learning_rate=0.05, tol=1e-4, steps=37)
+    assert (result.status, result.steps, len(result.costs)) == ("step limit", 37, 38)
+
+
+def test_the_largest_rate_oscillates_to_the_limit(accuracy):
+    result = descend(scaled, ZERO, X, Y, 1.0, 0.0, learning_rate=LARGEST_RATE)
+    assert (result.status, result.steps) == ("step limit", 100_000)
+
+
+@pytest.mark.parametrize("name", ["plain", "search"])
+def test_a_narrow_valley_is_not_taken_for_its_end(accuracy, name):
+    years = X * [1, 5] + [0, 2000]
+    result = descend(scaled, ZERO, years, Y, 1.0, 0.0, steps=3000, tol=1e-6, **rule(name, 2e-7))
+    arrived = np.allclose(result.theta, np.linalg.lstsq(years, Y)[0], rtol=1e-3)
+    assert result.converged == arrived
+
+
+def test_dependent_columns_still_converge(accuracy):
+    result = descend(scaled, ZERO, X[:, [1, 1]] * [1, 3], Y, 1.0, 0.0, learning_rate=0.005)
+    assert result.converged
+    assert_allclose(result.theta, np.array([1, 3]) * 35.15 / 550, rtol=accuracy)
+
+
+def bottomless(theta, X, which):
+    logits = X @ theta
+    return jax.lax.switch(
+        which,
+        [
+            lambda: theta[0],
+            lambda: -jnp.log(theta[0]),
+            lambda: jnp.exp(-theta[0]),
+            lambda: 1 + jnp.exp(-theta[0]) + (theta[1] - 2) ** 2,
+            lambda: jnp.mean(jnp.logaddexp(0, logits) - (X[:, 1] > 2) * logits),
+        ],
+    )
+
+
+LBFGS = optax.lbfgs()
+
+
+@pytest.mark.parametrize("options", [{"learning_rate": 0.1}, {}, {"optimizer": LBFGS}], ids=list)
+@pytest.mark.parametrize("which", range(5), ids=["θ", "−log", "exp", "one way", "separable"])
+def test_a_cost_with_no_minimum_never_converges(accuracy, options, which):
+    # The searches run J′ down to underflow well within these steps.
+    limit = {} if "learning_rate" in options else {"steps": 3000, "tol": accuracy}
+    result = run(bottomless, np.ones(2), (X, which), **options, **limit)
+    assert result.status in ("step limit", "diverged")
+    assert not result.costs[-1] >= result.costs[0]
+
+
+def double_well(theta):
+    return (theta**2 - 1) ** 2 + 0.3 * theta
+
+
+@pytest.mark.parametrize("name", ["plain", "search"])
+def test_a_double_well_ends_in_the_nearer_minimum(name):
+    left, _, right = np.sort(np.roots([4, 0, -4, 0.3]))
+    for theta0, end in [(-2.0, left), (-0.1, left), (0.2, right), (1.3, right)]:
+        result = descend(double_well, theta0, **rule(name, 0.02))
+        assert result.converged
+        assert result.theta == pytest.approx(end, rel=1e-5)
+
+
+def test_a_maximum_is_not_a_minimum():
+    assert descend(jnp.cos, 0.0, learning_rate=0.1).status == "step limit"
