@@ -48,7 +48,7 @@ def check_gradient(f: Function, x: Any, *args: Any, grad: Function | None = None
             except ShapeMismatch as mismatch:
                 leaf, message = mismatch.args
                 return GradientCheck(
-                    "wrong", f"wrong shape: {message}", (Entry(leaf, (), "wrong"),)
+                    "wrong", f"wrong shape or type: {message}", (Entry(leaf, (), "wrong"),)
                 )
             if cost.is_jax:
                 with suppress(Exception):  # a while_loop has no reverse mode
@@ -94,7 +94,7 @@ def _check(
             notes.append("Autodiff disagrees with both: check f again without grad.")
 
     # At a minimum, any multiple of the gradient is zero too. So step aside and look again.
-    level = np.flatnonzero(main.level & (main.slopes.steepest > 0))
+    level = np.flatnonzero(main.level)
     if len(level) and not any(findings.wrong.any() for findings in evidence):
         aside = main.lines.moved(level, main.slopes.visible[level])
         there, more = examine(aside, level)

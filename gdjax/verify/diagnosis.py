@@ -43,11 +43,9 @@ def _slips(evidence: list[Findings], parameters: Parameters) -> Iterator[str]:
         )
     if factor := _constant_factor(overall, ~overall.unsure):
         yield f"the gradient {factor}"
-    if lines.directions is not None or not wrong.any():
-        yield "the gradient disagrees with f along a random direction"
-
+    along_axes = lines.directions is None and wrong.any()
     x, error = lines.x[lines.positions], claimed - reference
-    if wrong.sum() == 1 and (found is overall or _explains(found, worst, overall)):
+    if along_axes and wrong.sum() == 1 and (found is overall or _explains(found, worst, overall)):
         slip = f"only one coordinate, {place}, is wrong"
         ratio, precision = _ratio(found, worst)
         if any(abs(ratio - usual) <= precision * abs(usual) for usual in (0, -1, 2, 0.5)):
@@ -58,6 +56,9 @@ def _slips(evidence: list[Findings], parameters: Parameters) -> Iterator[str]:
                 "that is penalised in only one of f and the gradient?"
             )
         yield slip
+    yield from _penalties(overall)
+    if not along_axes:
+        yield "the gradient disagrees with f along a random direction"
     if found is not overall:
         yield f"several coordinates are wrong, among them {place}"
 
@@ -65,15 +66,21 @@ def _slips(evidence: list[Findings], parameters: Parameters) -> Iterator[str]:
     leaves = _some([parameters.names[owner] for owner in np.unique(owners[wrong])])
     if leaves == leaf and (factor := _constant_factor(found, owners == owners[worst])):
         yield f"the gradient of {leaf} {factor}"
-    for kind, term, name in [("L2", x, "x"), ("L1", np.sign(x), "sign(x)")]:
-        if _proportional(error[wrong], term[wrong], found.tolerance[wrong]):
-            weight = error[worst] / term[worst]
-            state = "missing from" if weight < 0 else "extra in"
-            yield f"the gradient is off by {weight:.6g}·{name}: an {kind} penalty is {state} it"
     order = np.flatnonzero(wrong)[np.argsort(reference[wrong])]
     if (np.abs(np.sort(claimed[wrong]) - reference[order]) <= found.tolerance[order]).all():
         yield f"the right values are in the wrong places in {leaves}: swapped or transposed"
     yield f"{wrong.sum():,} of {len(lines):,} coordinates are wrong, in {leaves}"
+
+
+def _penalties(found: Findings) -> Iterator[str]:
+    x, wrong = found.lines.x, found.wrong
+    error = (found.claimed - found.reference)[wrong]
+    for kind, name, slope in [("L2", "x", x), ("L1", "sign(x)", np.sign(x))]:
+        term = found.lines.project(slope)[wrong]
+        if len(term) > 1 and _proportional(error, term, found.tolerance[wrong]):
+            weight = error @ term / (term @ term)
+            state = "missing from" if weight < 0 else "extra in"
+            yield f"the gradient is off by {weight:.4g}·{name}: an {kind} penalty is {state} it"
 
 
 def _explains(found: Findings, worst: int, along: Findings) -> bool:
@@ -89,16 +96,16 @@ def _proportional(values: Floats, to: Floats, tolerance: Floats) -> bool:
     sharpest = np.nan_to_num(np.abs(to) / tolerance).argmax()
     ratio = values[sharpest] / to[sharpest]
     slack = tolerance + tolerance[sharpest] * np.abs(to / to[sharpest])
-    return bool((np.abs(values - ratio * to) <= 2 * slack * max(1, abs(ratio))).all())
+    return bool((np.abs(values - ratio * to) <= 2 * slack).all())
 
 
 def _constant_factor(found: Findings, among: Flags) -> str | None:
     """Describe the factor between the gradient and the truth, if it is the same on these lines."""
+    ratio, precision = _ratio(found, found.ranking()[0])
+    tolerance = found.tolerance[among] * max(1, abs(ratio))
     telling = found.wrong[among].sum() >= min(2, len(among))
-    if telling and _proportional(
-        found.claimed[among], found.reference[among], found.tolerance[among]
-    ):
-        return _describe(*_ratio(found, found.ranking()[0]))
+    if telling and _proportional(found.claimed[among], found.reference[among], tolerance):
+        return _describe(ratio, precision)
     return None
 
 
@@ -130,7 +137,7 @@ def _describe(c: float, precision: float) -> str:
     if m > 2 and (near(m) or near(1 / m)):
         fault = "a missing" if abs(c) > 1 else "an extra"
         return f"{slip}: look for {fault} 1/m with m = {m:,}, as when a sum and a mean are mixed"
-    if rows > 2 and (near(rows / (rows - 1)) or near((rows - 1) / rows)):
+    if 2 < rows < 0.1 / precision and (near(rows / (rows - 1)) or near((rows - 1) / rows)):
         return f"{slip}: look for m − 1 and m mixed up, with m = {rows:,}"
     return slip
 

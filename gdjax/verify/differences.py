@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gdjax.verify.functions import Cost
 from gdjax.verify.noise import OFFSETS, measure_noise
-from gdjax.verify.oracles import Floats
+from gdjax.verify.oracles import EPSILON, Floats
 
 Flags = NDArray[np.bool_]
 Positions = NDArray[np.intp]
@@ -63,8 +63,9 @@ class Slopes(NamedTuple):
     error: Floats
     kink: Floats  # half the gap between the two one-sided slopes: 0 if smooth, inf at a jump
     step: Floats  # the smallest step behind the slope
-    steepest: Floats  # the steepest chord from x, at any step
+    steepest: Floats  # the steepest chord from x that is clear of the noise
     visible: Floats  # a signed step that lifts f well clear of its noise
+    drowned: Flags  # whether noise hides every change of f over the size of x
     exhausted: Flags  # whether longer steps would not help
 
 
@@ -77,7 +78,9 @@ class Differences:
 
         self.cost = cost
         self.value = cost(1, lambda i: np.tile(x, (len(i), 1)))[0]
-        self.noise = 2 * measure_noise(sample, x)[0] + cost.epsilon * abs(self.value) / 2
+        absolute, relative = 2 * measure_noise(sample, x)[:, 0]
+        self.noise = absolute + cost.epsilon * abs(self.value) / 2
+        self.epsilon = max(cost.epsilon, min(relative, 2.0**-23))  # how the noise grows with f
 
     def slopes(self, lines: Lines) -> Slopes:
         """Estimate each slope on a geometric ladder of steps, as long as that line needs."""
@@ -89,7 +92,7 @@ class Differences:
         else:
             first = 3e-3 * np.maximum(sizes, np.median(sizes) or 1)
             found = self._climb(lines, first, first * RATIO**4.5)
-            rough = ~(found.error + found.kink <= 1e-7 * found.steepest) | (found.steepest == 0)
+            rough = ~(found.error + found.kink <= 3e-9 * found.steepest) | (found.steepest == 0)
             if rough.any():
                 _update(found, rough, self._climb(lines[rough], lowest[rough], 100 * large[rough]))
             found.exhausted[~rough] = True
@@ -117,35 +120,37 @@ class Differences:
         rungs = int((np.log(highest) - np.log(lowest)).max() / np.log(RATIO)) + 1
         steps = np.exp(np.log(lowest)[:, None] + np.log(RATIO) * np.arange(rungs))
         steps[steps > highest[:, None]] = np.nan
-        steps = (lines.sizes[:, None] + steps) - lines.sizes[:, None]  # x ± step is then exact
+        sizes = lines.sizes[:, None]
+        steps = (sizes + steps) - sizes  # x ± step is then exact
         up, down = self.changes(lines, steps), self.changes(lines, -steps)
         change = np.fmax(np.abs(up), np.abs(down))
-        noise = self.noise + self.cost.epsilon * change
+        noise = self.noise + change * (self.epsilon + EPSILON * sizes / steps)
 
         # The odd part of f gives the slope. The even part has a term in |step| only at a kink.
         slope, slope_error = _estimates((up - down) / (2 * steps), noise / steps, (2, 4))
         kink, kink_error = _estimates((up + down) / (2 * steps), noise / steps, (1, 3))
         error = np.nan_to_num(np.maximum(slope_error, kink_error), nan=np.inf, posinf=np.inf)
 
-        # Past the first clear rise in the error, agreement only means that f has levelled off.
+        # Once the error rises or the estimate moves, the steps have outgrown the shape of f at x.
         least = np.minimum.accumulate(error, axis=1)
-        past = np.logical_or.accumulate(error > 6 * least, axis=1)
+        turned = (error > 6 * least) | _contradicts(slope, error) | _contradicts(kink, error)
+        past = np.logical_or.accumulate(turned, axis=1)
         best = np.arange(len(lines)), np.where(past, np.inf, error).argmin(axis=1)
         seen = np.isfinite(steps[:, 4:])
 
         gap = np.where(np.abs(kink[best]) > 2 * error[best], np.abs(kink[best]), 0)
-        jumps = (change[:, 0] > 100 * noise[:, 0]) & (change[:, 0] > change[:, 4] / 10)
-        clear = np.nan_to_num(np.minimum(change / noise, 1e6)) * (
-            steps > 1e-4 * lines.sizes[:, None]
-        )
-        rung = best[0], clear.argmax(axis=1)
+        jumps = (change[:, 0] > 100 * self.noise) & (change[:, 0] > change[:, 4] / 10)
+        clarity = np.nan_to_num(change / noise)
+        wide_enough = np.minimum(steps / np.where(sizes > 0, 1e-4 * sizes, 1e-6), 1)
+        rung = best[0], np.nan_to_num(np.minimum(clarity, 1e6) * wide_enough).argmax(axis=1)
         return Slopes(
             slope=slope[best],
             error=error[best],
             kink=np.where(jumps, np.inf, gap),
             step=steps[:, 1:][best],
-            steepest=np.fmax.reduce(change / steps, axis=1),
+            steepest=np.where(clarity > 30, change / steps, 0).max(axis=1),
             visible=np.where(np.abs(up[rung]) == change[rung], steps[rung], -steps[rung]),
+            drowned=~((clarity > 30) & (steps < 3 * np.maximum(sizes, 1))).any(axis=1),
             exhausted=(past & seen).any(axis=1) | np.isnan(slope[best]),
         )
 
@@ -158,10 +163,20 @@ def _extrapolate(chords: Floats, powers: tuple[int, ...]) -> Floats:
 
 
 def _estimates(chords: Floats, noise: Floats, powers: tuple[int, int]) -> tuple[Floats, Floats]:
-    """Extrapolate from each rung, with an error bar from the noise and the two neighbours."""
+    """Extrapolate from each rung, with an error bar from the noise and the neighbours."""
     limits = _extrapolate(chords, powers)
     gaps = np.abs(np.diff(limits, axis=1))
-    return limits[:, 1:-1], np.maximum(2 * gaps[:, :-1], gaps[:, 1:] / 2) + 4 * noise[:, 1:-3]
+    below = gaps[:, :-1].copy()
+    for back in (1, 2, 3):  # one pair can agree by luck, but not four
+        below[:, back:] = np.fmax(below[:, back:], gaps[:, : -1 - back] / 2**back)
+    return limits[:, 1:-1], np.maximum(2 * below, gaps[:, 1:] / 2) + 2.5 * noise[:, 1:-3]
+
+
+def _contradicts(estimates: Floats, error: Floats) -> Flags:
+    """Whether the error bars up to each rung have no value in common."""
+    low = np.fmax.accumulate(estimates - 1.5 * error, axis=1)
+    contradicts: Flags = low > np.fmin.accumulate(estimates + 1.5 * error, axis=1)
+    return contradicts
 
 
 def _update(slopes: Slopes, chosen: Flags, new: Slopes) -> None:

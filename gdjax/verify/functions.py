@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax.errors import DataError
-from gdjax.verify.oracles import Floats
+from gdjax.verify.oracles import EPSILON, Floats
 from gdjax.verify.parameters import Parameters, epsilon, holds, join
 
 BATCH_BYTES = 2**25
@@ -109,9 +109,12 @@ class Gradient:
         self._call, leaves = _first_call(function, parameters, args)
         self.value = join(leaves)
         # Data in float32 may have been combined in float32, which widening x does not undo.
-        self.epsilon = epsilon([leaves, args, [list(_captured(f)) for f in sources]])
+        captured = [a for f in sources for a in _captured(f) if epsilon(a) > EPSILON]
+        self.epsilon = epsilon([leaves, args, captured])
+        rows = max((length for a in captured for length in np.shape(a)), default=0)
+        self.bias = self.epsilon * (4 + rows**0.5 / 4)  # the relative error of a sum of rows
         self._as_given = Call(function, parameters, args, False, False)
-        if epsilon(parameters.leaves) > epsilon(0.0):
+        if epsilon(parameters.leaves) > EPSILON:
             with suppress(Exception):  # an overflow in the user's own precision is a fault too
                 narrow = join(self._as_given(parameters.x))
                 self.value = np.where(np.isfinite(narrow), self.value, narrow)

@@ -9,8 +9,9 @@ from gdjax.verify.functions import Gradient
 from gdjax.verify.noise import OFFSETS, measure_noise
 from gdjax.verify.oracles import EPSILON, Floats
 
-AGREEMENT = 1e-10  # closer than this, relatively, is equal
-RESOLUTION = 1e-2  # a slope known less well than this, relatively, confirms nothing
+AGREEMENT = 1e-9  # closer than this, relatively, is equal
+RESOLUTION = 0.02  # a slope known less well than this, relatively, confirms nothing
+ROUGH_RESOLUTION = 0.15  # unless another one is known that well
 
 
 class Findings(NamedTuple):
@@ -58,9 +59,11 @@ def judge(
     if (gap > tolerance).any() or disputed.any() or (claimed[slopes.steepest == 0] != 0).any():
         rounding = _rounding(gradient, lines)
         tolerance = np.where(gap > tolerance, tolerance + rounding, tolerance)
-    _excuse_hidden_detail(gradient, lines, slopes, claimed, tolerance)
+    hidden = _hidden_detail(gradient, lines, slopes, claimed, tolerance)
+    tolerance = np.where(hidden, tolerance + gap, tolerance)
     wrong = (gap > tolerance) | ~np.isfinite(claimed)
     resolved = tolerance < RESOLUTION * np.abs(reference)
+    resolved |= resolved.any() & (tolerance < ROUGH_RESOLUTION * np.abs(reference))
 
     if autodiff and (disputed := disputed & resolved & ~wrong).any():
         sharper = AGREEMENT * np.abs(second) + rounding + _rounding(autodiff, lines)
@@ -70,9 +73,11 @@ def judge(
         wrong |= disputed
 
     unused = (np.abs(claimed) <= rounding) & ~(np.abs(second) > rounding + np.abs(claimed))
-    level = ~resolved & ((tolerance < RESOLUTION**2 * slopes.steepest) | unused)
-    unsure = ~wrong & (~(resolved | level) | (slopes.kink > 0) | np.isnan(reference))
-    level &= ~wrong & ~unsure
+    flat = (tolerance < RESOLUTION * slopes.steepest) & ~hidden
+    confirmed = unused | ((resolved | flat) & ~(slopes.drowned.all() & lines.x.any()))
+    unsure = ~wrong & (~confirmed | (slopes.kink > 0) | np.isnan(reference))
+    faint = (np.abs(reference) < 1e-4 * slopes.steepest) & (tolerance > 1e-6 * np.abs(reference))
+    level = flat & (faint | ~resolved) & ~wrong & ~unsure
     return Findings(lines, slopes, claimed, second, reference, tolerance, wrong, level, unsure)
 
 
@@ -84,7 +89,7 @@ def _rounding(gradient: Gradient, lines: Lines) -> Floats:
     def sample(move: Floats) -> Floats:
         return np.array([lines.project(gradient(x + offset * move)) for offset in OFFSETS])
 
-    rounding = 12 * measure_noise(sample, x) + 2 * gradient.epsilon * np.abs(claimed)
+    rounding = 12 * measure_noise(sample, x)[0] + gradient.bias * np.abs(claimed)
     if gradient.epsilon > EPSILON:
         # Rounded data leaves a fixed error, not noise. It is about as large as the effect of
         # rounding x, or of computing in the precision given.
@@ -95,25 +100,27 @@ def _rounding(gradient: Gradient, lines: Lines) -> Floats:
     return rounding
 
 
-def _excuse_hidden_detail(
+def _hidden_detail(
     gradient: Gradient, lines: Lines, slopes: Slopes, claimed: Floats, tolerance: Floats
-) -> None:
-    """Widen `tolerance` where the gradient may describe detail that f's rounding has erased.
+) -> Flags:
+    """Flag the lines where a gradient that disagrees may describe detail that rounding has erased.
 
     In 1e17 + x² + sin x, the sine leaves no trace in the values. Detail that low can change the
     slope by δ only over a distance of about noise / δ, so the gradient must turn within it. One
     line where it does not turn proves a fault, and ends the search.
     """
     gaps = np.abs(claimed - slopes.slope)
+    hidden = np.zeros(len(lines), bool)
     suspects = np.flatnonzero(np.isfinite(gaps) & (gaps > tolerance))
     for i in suspects[np.argsort(tolerance[suspects] / gaps[suspects])]:
         width = slopes.error[i] * slopes.step[i] / gaps[i]
         if width < 1e-11 * (lines.sizes[i] or 1):
-            return
+            break
         line, turns = lines[[i]], []
         for distance in width * np.geomspace(0.05, 2, 6):
             pair = line.points([0, 0], np.array([distance, -distance]))
             turns.append(np.mean([line.project(gradient(point)) for point in pair]) - claimed[i])
         if np.abs(turns).max() < gaps[i] / 4:
-            return
-        tolerance[i] += gaps[i]
+            break
+        hidden[i] = True
+    return hidden

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gdjax.verify.oracles import Floats
+from gdjax.verify.oracles import EPSILON, Floats
 
 # Unevenly spaced, since even spacing can fall in step with the rounding and hide it.
-OFFSETS = np.arange(1.0, 17.0) + np.random.default_rng(0).uniform(-0.3, 0.3, 16)
-GROWTH = 10
+OFFSETS = np.arange(9.0, 25.0) + np.random.default_rng(0).uniform(-0.3, 0.3, 16)
 # Smaller parameters are moved as if they had this size, to expose a rounded 1 + x.
 SMALLEST = 1e-9
 
@@ -26,7 +25,7 @@ FOURTH, SEVENTH = _differences(4), _differences(7)
 
 
 def measure_noise(sample: Callable[[Floats], Floats], x: Floats) -> Floats:
-    """Return the typical rounding error, near x, of each of a function's k outputs.
+    """Return the typical rounding error near x of k outputs: absolute and relative, as (2, k).
 
     `sample(move)` gives the values at x + t·move for t in OFFSETS, with shape (16, k).
 
@@ -36,27 +35,27 @@ def measure_noise(sample: Callable[[Floats], Floats], x: Floats) -> Floats:
     """
     size = np.maximum(np.abs(x), SMALLEST)
     direction = np.copysign(size, x) * np.random.default_rng(0).uniform(0.5, 1, len(x))
-    spacing = 1e-14 * np.clip(np.abs(x).min(where=x != 0, initial=1) / SMALLEST, 1e-30, 1)
-    noise, before, live, stuck = (
-        np.zeros(1),
-        np.full(1, np.inf),
-        np.ones(1, bool),
-        np.zeros(1, bool),
-    )
+    tiniest = np.clip(np.abs(x).min(where=x != 0, initial=1) / SMALLEST, 1e-30, 1)
+    spacing = 1e-14 * 10 ** np.floor(np.log10(tiniest))
+    noise, before = np.zeros((2, 1)), np.full((2, 1), np.nan)
+    live, stuck = np.ones(1, bool), np.zeros(1, bool)
     while live.any():
         values = sample(spacing * direction)
         changes = values - values[0]
         fourth, seventh = (np.median(np.abs(d @ changes), axis=0) for d in (FOURTH, SEVENTH))
+        largest = np.abs(values).max(axis=0)
+        smooth = fourth > np.fmax(10 * seventh + 30 * EPSILON * largest, 2 * before[0])
+        level = np.where(smooth, seventh, fourth)
+        now = np.nan_to_num([level, level / largest])
         live = live & np.isfinite(fourth)
-        noise = np.where(live, np.minimum(before, fourth), noise)  # noise lasts; kinks pass
-        smooth = (fourth > 8 * seventh) & (fourth > 30 * np.where(before < np.inf, before, 0))
-        noise = np.where(live & smooth & (before == np.inf), seventh, noise)
+        # Noise stays level from one probe to the next. Shape keeps growing, and kinks pass.
+        noise = np.where(live & ~(now > 8 * before), np.fmin(before, now), noise)
 
-        spacing *= GROWTH
+        spacing *= 10
         reach = spacing * min(size.max(), 1)
         barely_moved = np.abs(changes).max(axis=0) < 1e-2 * np.abs(values[0])
         was_stuck, stuck = stuck, np.median(np.abs(np.diff(values, axis=0)), axis=0) == 0
         wanted = (spacing < 2e-5) | (barely_moved & (reach < 2e-5))
         live &= ~smooth & (wanted | ((stuck | was_stuck) & (reach < 2e-2)))
-        before = fourth
+        before = now
     return 1.5 * noise  # from a median to a standard deviation

@@ -24,8 +24,8 @@ def holds(leaf: object, kind: type) -> bool:
 
 def epsilon(tree: object) -> float:
     """The relative spacing of the narrowest floats in a pytree."""
-    dtypes = {np.asarray(a).dtype for a in jax.tree.leaves(tree) if holds(a, jnp.floating)}
-    return max([EPSILON, *(float(jnp.finfo(dtype).eps) for dtype in dtypes)])  # type: ignore[no-untyped-call]
+    dtypes = {getattr(a, "dtype", float) for a in jax.tree.leaves(tree) if holds(a, jnp.floating)}
+    return max([EPSILON, *(float(np.spacing(np.ones((), dtype))) for dtype in dtypes)])
 
 
 class Parameters:
@@ -66,8 +66,8 @@ class Parameters:
         """Pick from a gradient the leaf for each of ours, or raise ShapeMismatch."""
         if self._is_sequence and getattr(gradient, "ndim", 0):
             gradient = list(gradient)
-        elif self.names == ["x"] and isinstance(gradient, list):
-            gradient = np.asarray(gradient)
+        elif self.names == ["x"] and isinstance(gradient, list | tuple):
+            gradient = np.asarray(gradient) if len(set(map(np.shape, gradient))) == 1 else gradient
         named = jax.tree.leaves_with_path(gradient)
         given = {"x" + jax.tree_util.keystr(path): leaf for path, leaf in named}
         for name, shape in zip(self.names, self.shapes, strict=True):
@@ -76,6 +76,8 @@ class Parameters:
                 raise ShapeMismatch(name, f"the gradient has no leaf for {name}; it has {found}")
             if (other := np.shape(given[name])) != shape:
                 raise ShapeMismatch(name, f"{name} has shape {shape}, but its gradient has {other}")
+            if np.iscomplexobj(given[name]):
+                raise ShapeMismatch(name, f"{name} is real, but its gradient is complex")
         for name in sorted(given.keys() - self._all.keys()):
             raise ShapeMismatch(name, f"the gradient has a leaf for {name}, which does not exist")
         return [given[name] for name in self.names]
