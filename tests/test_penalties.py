@@ -75,11 +75,13 @@ def test_standardize(penalty):
     np.testing.assert_allclose(fit.theta[1:] * terms.std(axis=0), scaled.theta[1:])
 
 
-def assert_optimal(terms, y, fit, l1, tolerance=1e-7):
+def assert_optimal(terms, y, fit, l1):
     """The KKT conditions, on centred columns."""
     pull = (terms - terms.mean(axis=0)).T @ (y - fit.predict(terms[:, : len(fit.model.columns)]))
     pull, slopes = pull / len(y), fit.theta[1:]
-    slack = tolerance * l1 + 1e-13 * terms.std(axis=0)
+    spreads = terms.std(axis=0)
+    # Rounding θ to float64 moves the pull by the second term.
+    slack = 1e-7 * l1 + 1e-15 * (1 + spreads @ abs(slopes)) * spreads
     assert fit.converged
     assert (abs(pull) <= l1 + slack).all()
     assert (abs(pull - l1 * np.sign(slopes)) <= slack)[slopes != 0].all()

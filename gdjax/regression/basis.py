@@ -59,6 +59,11 @@ class Shift:
             u = exact_sum(u, -centre) if exact else u - centre
         return each_part(lambda part: part / self.scale[:, None], u) if self.scales else u
 
+    def undo(self, u: Array) -> Array:
+        """(n, b) back to (b, n)."""
+        u = u * self.scale[:, None] if self.scales else u
+        return (u + self.centre[:, None] if self.moves else u).T
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

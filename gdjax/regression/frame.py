@@ -65,19 +65,21 @@ def whitened_square(block: Block, basis: Basis, frame: Any, cuts: int) -> Sums:
     return (matmul(columns, columns.T),)
 
 
-def whiten(passes: Passes, gram: Gram, metric: Array) -> Frame:
+def whiten(passes: Passes, gram: Gram, metric: Array, penalised: bool = False) -> Frame:
     """Factor the Gram matrix, and factor again on whitened rows for as long as that is needed.
 
-    `metric` (p,) weighs τ in the norm that chooses among equally good coefficients.
+    `metric` (p,) weighs τ in the norm that chooses among equally good coefficients. A penalty
+    settles near dependence by itself, so the inputs then count as exact.
     """
     basis, goal = gram.basis, Accuracy.of(gram).spread
     used, p = slice(basis.first, None), len(gram.square)
-    noise = rank.noise(gram, passes.rows.columns)
+    noise = rank.noise(gram, () if penalised else passes.rows.columns)
 
     factor, whitener, slack, sizes = cholesky(gram.square[used, used], gram.roundoff)
     shape = (p, len(factor))
     frame = Frame(np.zeros(shape), np.zeros(shape).T, factor @ whitener, 0, 0, np.ones(p, bool))
     frame.matrix[used], frame.factor[:, used] = whitener, factor
+    slack += gram.roundoff * gram.drift / 4
     error = slack * float(np.square(sizes[:, None] * whitener).sum())
     before, decided = np.diag(sizes), False
     for number in range(ROUNDS):

@@ -33,7 +33,7 @@ def general_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
     if len(passes.rows.targets) > 1:
         raise DataError(f"the {loss.name} loss takes one target, not {len(passes.rows.targets)}")
     with float64_on():
-        column = jax.ShapeDtypeStruct((8,), np.float64)
+        column = np.zeros(8)
         jax.eval_shape(lambda h, y: total_loss(h, y, None, loss), column, column)
     sample = passes.sample(max(SAMPLE_ROWS, 16 * terms.count))
     if first_fault(sample, passes.rows, loss):
@@ -59,7 +59,7 @@ def _prepare(passes: Passes, sample: Block, terms: Terms, options: Options) -> t
     loss = options.row_loss
     gram = compress(passes, terms, bool(options.intercept), loss)
     penalty = Penalty.of(gram, options.l2, options.l1, options.standardize)
-    frame = whiten(passes, gram, penalty.metric)
+    frame = whiten(passes, gram, penalty.metric, bool(penalty))
     pivot = np.asarray(gram.cross[0, 0])
     surface = Surface(passes, gram.basis, frame, loss, pivot, frame.cancelling(gram) > 300)
     y = sample.y.astype(float) if len(sample.y) and not loss.likelihood else np.zeros(1)

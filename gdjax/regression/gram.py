@@ -10,13 +10,11 @@ from gdjax.core.losses import Loss, squared
 from gdjax.errors import DataError
 from gdjax.extended import Array, matmul, namespace, rounded
 from gdjax.regression.basis import Basis
-from gdjax.regression.survey import choose_basis, survey, survey_all
+from gdjax.regression.survey import SAMPLE_ROWS, choose_basis, drift, survey, survey_all
 from gdjax.regression.terms import Terms
 from gdjax.rows.block import Block
 from gdjax.rows.devices import Sums
 from gdjax.rows.passes import Passes
-
-SAMPLE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -31,15 +29,16 @@ class Gram:
     rows: int  # those whose weight is not zero
     log_weight: float  # Σ log w over those rows, of the scaled weights
     roundoff: float
+    drift: float  # see `survey.drift`
 
     @staticmethod
-    def of(sums: Sums, basis: Basis, roundoff: float) -> "Gram":
+    def of(sums: Sums, basis: Basis, roundoff: float, drift: float = 0) -> "Gram":
         """From the sum of `gram_of_block`. Sums over any rows in one basis may be added."""
         inner, sides, weight, cross, target_sums, targets, rows, log_weight = sums
         square = bordered(inner, sides, weight) / weight
         cross = np.concatenate([target_sums[None], cross]) / weight
         sizes = float(weight), int(rows), float(log_weight)
-        return Gram(basis, square, cross, targets / weight, *sizes, roundoff)
+        return Gram(basis, square, cross, targets / weight, *sizes, roundoff, drift)
 
     @cached_property
     def norms(self) -> Array:
@@ -55,7 +54,7 @@ class Gram:
 
     def error(self, values: Array, left: Array, right: Array) -> Array:
         """The likely rounding error in means of products of columns with the given norms."""
-        return self.roundoff * (4 * abs(values) + left[:, None] * right / 4)
+        return self.roundoff * (4 * abs(values) + left[:, None] * right * (0.25 + self.drift))
 
     @property
     def in_range(self) -> bool:
@@ -117,10 +116,13 @@ def gram_of_block(block: Block, basis: Basis) -> Sums:
 def compress(passes: Passes, terms: Terms, intercept: bool, loss: Loss = squared) -> Gram:
     """One pass in a basis chosen from a sample, or three where the sample misleads."""
 
-    def in_basis(passes: Passes, basis: Basis) -> Gram:
-        return Gram.of(passes.sum(gram_of_block, basis), basis, passes.roundoff)
+    sample = passes.sample(SAMPLE_ROWS)
 
-    if found := survey(passes.sample(SAMPLE_ROWS)):
+    def in_basis(passes: Passes, basis: Basis) -> Gram:
+        sums = passes.sum(gram_of_block, basis)
+        return Gram.of(sums, basis, passes.roundoff, drift(sample, terms.degree))
+
+    if found := survey(sample):
         gram = in_basis(passes, choose_basis(found, terms, intercept, loss is squared))
         if gram.in_range and gram.centred:
             return gram

@@ -22,10 +22,14 @@ class LeastNorm(NamedTuple):
 
 
 def noise(gram: Gram, columns: Sequence[Column]) -> Array:
-    """How much of each basis column may be only the rounding of the inputs, (p,)."""
+    """How much of each basis column may be only the rounding of the inputs, (p,).
+
+    With no `columns`, the inputs count as float64.
+    """
     basis = gram.basis
     linear = np.flatnonzero(basis.terms.degrees)
-    spacing = np.array([column.eps for column in columns for _ in column.names])[linear]
+    spacings = [column.eps for column in columns for _ in column.names]
+    spacing = np.take(spacings, linear) if spacings else EPS
     sizes = np.where(gram.norms > 0, gram.norms, 1)
     offsets = abs(basis.inputs.centre / basis.inputs.scale)[linear] * basis.intercept
     share = np.maximum(spacing / 2, 2 * EPS) * (1 + offsets / sizes[1 : 1 + len(linear)])
@@ -69,6 +73,8 @@ def least_norm(
     unshifted *= abs(unshifted) > error
 
     least = _without(frame, null, metric[:, None] * unshifted, basis, metric)
+    if np.linalg.norm(rounded(dot(factor, least + -frame, 1)), axis=0).max(initial=0) > 1e-3:
+        least = frame  # going so far along a dependence that is only approximate spoils the fit
     rotation, upper = np.linalg.qr(rounded(dot(factor, least, 1)))
     whitener = inverse(upper)
     cuts = cuts_for(1e-14 / max(1, np.linalg.norm(gram.norms[:, None] * frame)))

@@ -13,7 +13,8 @@ from gdjax.display import Report
 from gdjax.errors import DataError
 from gdjax.extended import Array
 from gdjax.regression.basis import combine
-from gdjax.regression.model import Model, Score
+from gdjax.regression.model import Model
+from gdjax.regression.score import Score, score
 from gdjax.regression.summary import coefficient_table, critical_value, summarise
 from gdjax.regression.uncertainty import Uncertainty
 from gdjax.rows.table import is_table
@@ -155,7 +156,7 @@ class Fit:
 
     def score(self, X: Any, y: Any = None, weights: Any = None) -> Score:
         """R², RMSE and the mean loss on any rows. In a table, y defaults to the fitted targets."""
-        return self.model.score(X, list(self.targets) if y is None and is_table(X) else y, weights)
+        return score(self.model, X, list(self.targets) if y is None and is_table(X) else y, weights)
 
     def table(self, level: float = 0.95) -> dict[str, Any]:
         """Columns with a row for each coefficient, as `pandas.DataFrame` and Polars take them."""

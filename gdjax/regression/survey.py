@@ -13,6 +13,8 @@ from gdjax.regression.terms import Terms
 from gdjax.rows.block import Block, Rows
 from gdjax.rows.passes import Passes
 
+SAMPLE_ROWS = 256
+
 
 class Survey(NamedTuple):
     """Of the columns of X and then of y, over rows whose weight is not zero."""
@@ -40,6 +42,18 @@ def _summarise(values: Array, weights: Array) -> Survey:
     mean = values[0] + weights @ (values - values[0])  # exact for a constant column
     distance = abs(values - mean)
     return Survey(largest, share, mean, weights @ distance, distance.max(axis=0))
+
+
+def drift(sample: Block, degree: int) -> float:
+    """The further error of a long sum, in roundings, where few values repeat.
+
+    Rounding errors mostly cancel, but adding one value again and again repeats one error.
+    """
+    roots = [] if sample.weights is None else [np.sqrt(sample.weights[:, None], dtype=float)]
+    values = np.sort(np.concatenate([sample.X, sample.y, *roots], axis=1, dtype=float), axis=0)
+    exact = (values == np.rint(values)) & (abs(values) < 2 ** (19 / max(1, degree)))
+    repeats = ((values[1:] == values[:-1]) & ~exact[1:]).sum(axis=0).max()
+    return float(1024 * repeats / len(values) / np.sqrt(len(values) - repeats))
 
 
 def survey_all(passes: Passes, loss: Loss) -> Survey:
@@ -76,7 +90,7 @@ def first_fault(block: Block, rows: Rows, loss: Loss) -> tuple[int, str] | None:
     bad = ~np.isfinite(values)
     bad[:, n:-1] |= (block.y < low) | (block.y > high)
     bad[:, -1] |= weights < 0
-    for row, column in np.argwhere(bad & (weights != 0)[:, None])[:1]:
+    for row, column in np.argwhere(bad & (weights != 0)[:, None])[:1].tolist():
         value, name = values[row, column], (*rows.names, *rows.targets, None)[column]
         if name is None:
             return row, f"weights: {value:g} is not a finite weight of 0 or more"

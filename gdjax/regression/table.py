@@ -106,14 +106,17 @@ class _Errors:
         gram, beta = self.gram, np.square(rounded(point.beta))
         slope = np.square(gram.error(gram.square, gram.norms, gram.norms)) @ beta
         slope += np.square(gram.error(gram.cross, gram.norms, self.size))
-        residual = np.sqrt((slope * beta).sum(axis=0)) + 4 * gram.roundoff * gram.targets
+        residual = (
+            np.sqrt((slope * beta).sum(axis=0)) + (4 + gram.drift) * gram.roundoff * gram.targets
+        )
         return np.sqrt(self.response @ slope), residual
 
     def floor(self, point: Point, residual: Array, cuts: int) -> tuple[Array, Array]:
         """What the rounding of a residual pass leaves."""
         norms, spread = self.gram.norms, np.sqrt(residual)
+        unit = roundoff(cuts) * (1 + self.gram.drift * (cuts < MAX_CUTS))
         noise = roundoff(cuts) * (np.sqrt(norms**2 @ np.square(rounded(point.beta))) + self.size)
-        slope = roundoff(cuts) * np.sqrt(self.response @ norms**2)[:, None] * spread
+        slope = unit * np.sqrt(self.response @ norms**2)[:, None] * spread
         return self.lengths * noise + slope, noise * (2 * spread + noise)
 
     def of_step(self, step: Array) -> tuple[Array, Array]:

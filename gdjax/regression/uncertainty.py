@@ -144,7 +144,8 @@ def _sandwich(
     for present, sums in passes.map(by_cluster):
         totals[:, :, present] += sums
         seen[present] = True
-    totals, clusters = sum(passes.gather(totals)), np.count_nonzero(sum(passes.gather(seen)))
+    totals = np.sum(passes.gather(totals), axis=0)
+    clusters = np.count_nonzero(sum(passes.gather(seen)))
     if clusters < 2:
         raise DataError("clustered errors need at least 2 clusters")
     correction = clusters / (clusters - 1) * (rows - 1) / freedom
