@@ -1,0 +1,135 @@
+"""The commands that fit files: fit, sweep, select and verify."""
+
+import csv
+import dataclasses
+import re
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from gdjax.cli.arguments import PLOTS, UsageError
+from gdjax.cli.results import as_json, check_outputs, draw, model_of, record, solve
+from gdjax.rows.file import File
+from gdjax.rows.hosts import together
+from gdjax.rows.scan import Table
+
+PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+_DEGREES = re.compile(r"(?:(?P<name>.+?)=)?(?P<low>-?\d{1,3})(?:-(?P<high>\d{1,3}))?(?:,|\Z)", re.S)
+
+
+def estimate(
+    task: str,
+    files: list[str],
+    json: bool = False,
+    summary: bool = False,
+    save: str | None = None,
+    plot: str | None = None,
+    plot_kind: str | None = None,
+    **options: Any,
+) -> None:
+    if plot_kind and plot is None:
+        raise UsageError("--plot-kind needs --plot, the file to draw in")
+    if plot is not None and Path(plot).suffix.lower() not in PICTURES:
+        raise UsageError(f"--plot must end in one of {', '.join(PICTURES)}, not {plot!r}")
+    kind = plot_kind or PLOTS[task][0]
+    leads = _join(*(options.pop(name, None) for name in ("coordinator", "processes", "process_id")))
+    with together(local=False):
+        file, target = _problem(files, options)
+        check_outputs([save, plot] if leads else [], file.paths())
+    result = solve(task, file, target, [kind], **options)
+    if not leads:
+        return
+    fit = model_of(result)
+    if fit and save:
+        fit.save(save)
+    if json:
+        print(as_json(record(result, summary)))
+    else:
+        shown = [] if result is fit else [result]
+        print(*shown, *([fit.summary() if summary else fit] if fit else []), sep="\n\n")
+    if plot:
+        draw(kind, result, file, target, plot)
+
+
+def verify(files: list[str] | None = None, **options: Any) -> int:
+    from gdjax.audit import self_test
+
+    if files:
+        file, target = _problem(files, options)
+        fit = solve("fit", file, target, **options)
+        audit = fit.verify(file, target, weights=options.get("weights"))
+    elif options:
+        raise UsageError("the self-test takes no options: name a FILE to check a fit")
+    else:
+        audit = self_test()
+    print(audit)
+    return int(audit.verdict == "wrong")
+
+
+def source(files: list[str], options: dict[str, Any]) -> File:
+    """The files, with the options about reading them, which are taken out of `options`."""
+    names = [field.name for field in dataclasses.fields(File) if field.name in options]
+    return File(files, **{name: options.pop(name) for name in names})
+
+
+def column_names(file: File, texts: list[str]) -> list[str]:
+    """Each text is one column's whole name, or else a line of CSV."""
+    header = Table(file).parts[0].names if any("," in text for text in texts) else ()
+    names = []
+    for text in texts:
+        whole = "," not in text or text in header
+        names += [text] if whole else next(csv.reader(text.splitlines(keepends=True)))
+    return names
+
+
+def _problem(files: list[str], options: dict[str, Any]) -> tuple[File, str | list[str] | None]:
+    """The rows and the target. What stays in `options` is ready for the library."""
+    file = source(files, options)
+    for name in options.keys() & {"target", "features", "categorical"}:
+        options[name] = column_names(file, options[name])
+    if "degree" in options:
+        options["degree"], *others = _degrees(options["degree"])
+        if others:
+            raise UsageError("--degree takes one degree: `gdjax select` compares several")
+    if "degrees" in options:
+        options["degrees"] = _degrees(options["degrees"])
+    if re.fullmatch(r"-?\d+", options.get("folds", "")):
+        options["folds"] = int(options["folds"])
+    targets = options.pop("target", [None])
+    return file, targets if len(targets) > 1 else targets[0]
+
+
+def _degrees(texts: list[str]) -> list[Any]:
+    """Every model meant by texts such as "3", "1-4,6" or "hour=1-3,day=2"."""
+    choices: dict[str | None, list[int]] = {}
+    for text in texts:
+        name, at = None, 0
+        while not at or at < len(text):
+            if not (item := _DEGREES.match(text, at)):
+                raise UsageError(f"a degree is a whole number or NAME=NUMBER, not {text!r}")
+            name, at = item["name"] or name, item.end()
+            low, high = sorted([int(item["low"]), int(item["high"] or item["low"])])
+            choices.setdefault(name, []).extend(range(low, high + 1))
+    if None not in choices:
+        return [dict(zip(choices, each, strict=True)) for each in product(*choices.values())]
+    if len(choices) > 1:
+        raise UsageError("give one degree for all columns or degrees by column, not both")
+    return choices[None]
+
+
+def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> bool:
+    """Join a job of several hosts, if there is one. Returns whether this host reports."""
+    if (coordinator, processes, process_id) == (None, None, None):
+        return True
+    if not re.fullmatch(r".+:\d+", coordinator or "") or process_id not in range(processes or 0):
+        raise UsageError("give --coordinator HOST:PORT, --processes N and a --process-id below N")
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        coordinator_bind_address=coordinator,  # or it would listen on every interface
+        cluster_detection_method="deactivate",
+    )
+    return process_id == 0

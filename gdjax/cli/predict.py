@@ -1,0 +1,96 @@
+"""`gdjax predict`: a saved model's predictions as CSV, block by block."""
+
+import csv
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from gdjax.cli.arguments import UsageError
+from gdjax.cli.files import column_names, source
+from gdjax.cli.results import check_outputs
+from gdjax.rows.table import text_columns
+from gdjax.saved import load, replacing
+
+FORMULA = r"^(\s*[=+\-@]|[\t\r\n])"
+NUMBER = r"^ *[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)? *$"
+
+
+def predict(
+    model: str,
+    files: list[str],
+    output: str | None = None,
+    keep: list[str] | None = None,
+    interval: str | None = None,
+    level: float | None = None,
+    unseen: Literal["error", "nan"] = "error",
+    **reading: Any,
+) -> None:
+    if level is not None and not interval:
+        raise UsageError("--level needs --interval")
+    file = source(files, reading)
+    check_outputs([output], [model, *file.paths()])
+    fit, kept = load(model), column_names(file, keep or [])
+    names = ["prediction", "lower", "upper"] if interval else ["prediction"]
+    if len(fit.targets) > 1:
+        names = [f"{name}[{target}]" for target in fit.targets for name in names]
+
+    blocks = fit.predict_blocks(file, interval, 0.95 if level is None else level, unseen)
+    tables = map(_numbers, blocks)
+    chunks = map(_lines, _beside(text_columns(file, kept), tables) if kept else tables)
+    first = next(chunks, b"")  # most faults show here, before anything is written
+    with ExitStack() as stack:
+        sink = sys.stdout.buffer
+        if output:
+            sink = stack.enter_context(stack.enter_context(replacing(output)).open("wb"))
+        sink.writelines(chain([_header(kept + names), first], chunks))
+
+
+def _numbers(block: Any) -> list[Any]:
+    """Columns, target by target, from a block (ends, b) or (ends, b, k). NaN becomes null."""
+    by_target = np.moveaxis(np.atleast_3d(block), 2, 0)
+    return [pa.array(column, from_pandas=True) for ends in by_target for column in ends]
+
+
+def _beside(texts: Iterator[Any], tables: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    """Put each row's text before its numbers. The two arrive in blocks of unrelated sizes."""
+    waiting: Any = ()
+    for numbers in tables:
+        rows = len(numbers[0])
+        while len(waiting) < rows:
+            more = pa.table(next(texts))
+            waiting = pa.concat_tables([waiting, more]) if len(waiting) else more
+        yield [*map(_inert, waiting.slice(0, rows).columns), *numbers]
+        waiting = waiting.slice(rows)
+
+
+def _inert(text: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    risky = pc.and_not(
+        pc.match_substring_regex(text, FORMULA), pc.match_substring_regex(text, NUMBER)
+    )
+    return pc.if_else(risky, pc.utf8_replace_slice(text, 0, 0, "'"), text)
+
+
+def _header(names: list[str]) -> bytes:
+    csv.writer(line := io.StringIO()).writerow(_inert(pa.array(names)).to_pylist())
+    return line.getvalue().removesuffix("\r\n").encode() + b"\n"
+
+
+def _lines(columns: list[Any]) -> bytes:
+    table = pa.table(columns, names=[""] * len(columns))
+    alone = len(columns) == 1  # readers skip a blank line, so a lone empty field needs quotes
+    style = pyarrow.csv.WriteOptions(include_header=False)
+    pyarrow.csv.write_csv(
+        pa.table({"": columns[0].fill_null(np.nan)}) if alone else table,
+        sink := io.BytesIO(),
+        style,
+    )
+    return sink.getvalue().replace(b"nan", b'""') if alone else sink.getvalue()
