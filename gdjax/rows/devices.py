@@ -4,23 +4,26 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import cycle
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from gdjax.errors import DataError
-from gdjax.extended import Wide
+from gdjax.extended import Wide, rounded, widened
+from gdjax.rows import shards
 from gdjax.rows.block import Array, Block
 
 Device: TypeAlias = Any
 Sums: TypeAlias = tuple[Any, ...]  # of arrays and `Wide`s
+Work: TypeAlias = Callable[..., Sums]
 
-CHUNK_CELLS = 2**25  # of float64 work space, and of one transfer
+CHUNK_CELLS = 2**25  # of work space on an accelerator, and of one transfer to it
+CHUNKS_AHEAD = 2  # sent to each device before the oldest is waited for
+LEAST_CHUNK = 2**8  # rows
 
 
 def add(a: Sums, b: Sums) -> Sums:
@@ -33,16 +36,30 @@ def chunk_height(width: int) -> int:
 
 
 def named(device: str | Device | Sequence[Device]) -> list[Device]:
-    """The devices meant by the option `device`. An empty list means the host, through NumPy."""
+    """This host's devices among those that `device` means. None of them means NumPy."""
     if isinstance(device, str):
         try:
             return [] if device == "cpu" else list(jax.local_devices(backend=device))
         except RuntimeError as error:
             raise DataError(f"device {device!r} is not available: {error}") from None
     devices = list(device) if isinstance(device, list | tuple) else [device]
-    if not devices or not all(isinstance(each, jax.Device) for each in devices):
+    if not all(isinstance(each, jax.Device) for each in devices):
         raise DataError(f"device must be 'cpu', 'gpu', 'tpu' or JAX devices, not {device!r}")
-    return devices
+    own = [each for each in dict.fromkeys(devices) if each.process_index == jax.process_index()]
+    if len({each.platform for each in own}) != 1:
+        raise DataError(f"device must hold devices of this host, all of one kind, not {device!r}")
+    return own
+
+
+def lacks_float64(device: Device) -> bool:
+    """A TPU builds float64 from pairs of float32, with fewer digits and float32's range."""
+    return bool(device.platform == "tpu")
+
+
+def worth_sending(rows: int, row_bytes: int, width: int, cores: int, devices: int) -> bool:
+    """Whether the host needs longer for a pass than the bus does, and enough to repay compiling."""
+    on_host = width * (3 + width / 60) * 1e-9 / cores  # seconds for each row
+    return on_host > row_bytes / 10e9 / devices and on_host * rows > 1
 
 
 @contextmanager
@@ -50,120 +67,85 @@ def float64_on(device: Device | None = None) -> Iterator[None]:
     """The CPU is the default, because small loops on an accelerator wait on kernel launches."""
     if device is None and "cpu" in (jax.config.jax_platforms or "cpu"):
         device = jax.local_devices(backend="cpu")[0]
-    with jax.enable_x64(True), jax.default_device(device), jax.set_mesh(None):
+    with shards.own_settings(), jax.default_device(device):
         yield
 
 
-def _by_rows(devices: Sequence[Device]) -> NamedSharding:
-    return NamedSharding(Mesh(np.array(devices), ("rows",)), PartitionSpec("rows"))
+def sum_blocks(
+    work: Work, blocks: Iterable[Block], args: Any, height: int, devices: Sequence[Device]
+) -> Iterator[Sums]:
+    """Sums that together cover the blocks. Rows that lie elsewhere come in chunks.
+
+    Dispatch is asynchronous, so the devices receive the next chunk while they work on the last.
+    """
+
+    def start(block: Block) -> Sums:
+        with shards.own_settings():
+            sums: Sums = sum_shards(work, block, args, height, block.X.sharding.mesh)
+        return sums
+
+    running: deque[Sums] = deque()
+    for block in blocks:
+        if shards.lies_on(block, devices):
+            yield jax.device_get(start(block))  # before a source can reuse the block's memory
+            continue
+        rows = len(devices) * chunk_height(shards.row_cells(block))
+        for chunk in (chunk for piece in shards.on_host(block) for chunk in piece.pieces(rows)):
+            running.append(start(shards.send(_padded(chunk, len(devices)), devices)))
+            if len(running) > CHUNKS_AHEAD:
+                yield jax.device_get(running.popleft())
+    yield from map(jax.device_get, running)
 
 
-def local_rows(block: Block) -> Block:
-    """This process's rows of a block whose X is a JAX array, each part lying with its rows of X."""
-    X = block.X
-    if X.sharding.shard_shape(X.shape)[1] != X.shape[1]:  # split by columns
-        everywhere = sorted(X.devices(), key=lambda device: device.id)
-        X = jax.device_put(X, _by_rows(everywhere[: np.gcd(len(X), len(everywhere))]))
-    shards = [shard for shard in X.addressable_shards if shard.replica_id == 0]
-    shards.sort(key=lambda shard: shard.index[0].start or 0)
-    if not shards:
-        return Block(np.empty((0, X.shape[1])), np.empty((0, block.y.shape[1])))
-
-    def place(part: Array) -> Array:
-        held = {
-            (each.device, each.index[0].indices(len(X))): each.data
-            for each in getattr(part, "addressable_shards", [])
-            if each.data.shape[1:] == part.shape[1:]
-        }
-        pieces = [
-            held[key]
-            if (key := (shard.device, shard.index[0].indices(len(X)))) in held
-            else jax.device_put(np.asarray(part)[shard.index[0]], shard.device)
-            for shard in shards
-        ]
-        shape = (sum(map(len, pieces)), *part.shape[1:])
-        sharding = _by_rows([shard.device for shard in shards])
-        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
-
-    return Block(*(None if part is None else place(part) for part in (X, *block[1:])))
-
-
-def sum_rows(work: Callable[..., Sums], block: Block, args: Any, height: int) -> Sums:
-    """Sum `work` over a block in chunks of `height` rows, in one loop that copies no rows."""
+def _padded(block: Block, devices: int) -> Block:
+    """Add rows of zero weight until each device has a power of two, so few shapes are compiled."""
     rows = len(block.X)
-    if rows <= height:
-        return work(block, *args)
-    first = rows % height or height
-
-    def add_chunk(total: Sums, start: jax.Array) -> tuple[Sums, None]:
-        chunk = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, start, height), block)
-        return add(total, work(chunk, *args)), None
-
-    head = work(block.take(slice(first)), *args)
-    return lax.scan(add_chunk, head, jnp.arange(first, rows, height))[0]
+    extra = devices * max(LEAST_CHUNK, 2 ** ((rows - 1) // devices).bit_length()) - rows
+    if not extra:
+        return block
+    block = block if block.weights is not None else block._replace(weights=np.ones(rows))
+    return shards.each(lambda part: np.pad(part, [(0, extra), (0, 0)][: part.ndim]), block)
 
 
 @partial(jax.jit, static_argnames=("work", "height", "mesh"))
-def sum_shards(work: Callable[..., Sums], block: Block, args: Any, height: int, mesh: Mesh) -> Sums:
-    """Sum on each device, and then across the devices."""
+def sum_shards(work: Work, block: Block, args: Any, height: int, mesh: Mesh) -> Sums:
+    """Sum on each device of a mesh from `shards`, and then across the devices."""
+
+    def of_chunk(chunk: Block, args: Any) -> Sums:
+        if mesh.shape["columns"] > 1:
+            chunk = chunk._replace(X=lax.all_gather(chunk.X, "columns", axis=1, tiled=True))
+        sums: Sums = jax.tree.map(jnp.asarray, work(shards.as_matrices(chunk), *args))
+        return sums
 
     def across(value: Any) -> Any:
         if not isinstance(value, Wide):
             return lax.psum(value, "rows")
         shares = lax.all_gather(value, "rows")  # psum would round
-        return sum((shares[i] for i in range(1, mesh.size)), shares[0])
+        return sum((shares[i] for i in range(1, mesh.shape["rows"])), shares[0])
 
     def on_device(shard: Block, args: Any) -> Sums:
-        return tuple(map(across, sum_rows(work, shard, args, height)))
+        return tuple(map(across, _sum_chunks(partial(of_chunk, args=args), shard, height)))
 
     # Without check_vma, a gradient taken inside `work` is this device's own, not yet summed.
-    specs = (PartitionSpec("rows"), PartitionSpec())
-    program = jax.shard_map(
-        on_device, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
-    )
+    whole = jax.P()
+    specs = (shards.layout(block), whole)
+    program = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
     sums: Sums = program(block, args)
     return sums
 
 
-def sum_in_place(work: Callable[..., Sums], block: Block, args: Any, height: int) -> Sums:
-    """Sum over a block from `local_rows`."""
-    with jax.enable_x64(True), jax.set_mesh(None):
-        sums: Sums = jax.device_get(sum_shards(work, block, args, height, block.X.sharding.mesh))
-    return sums
-
-
-_sum_chunk = jax.jit(sum_rows, static_argnames=("work", "height"))
-
-
-def sum_streamed(
-    work: Callable[..., Sums], blocks: Iterable[Block], args: Any, height: int, on: list[Device]
-) -> Iterator[Sums]:
-    """Deal host blocks to the devices in turn, and yield their sums in order.
-
-    Dispatch is asynchronous, so each device receives its next chunk while it works on the last.
-    """
-    with jax.enable_x64(True):
-        turns = cycle([(device, jax.device_put(args, device)) for device in on])
-    running: deque[Sums] = deque()
-    for block in blocks:
-        for chunk in block.pieces(chunk_height(block.X.shape[1])):
-            device, placed_args = next(turns)
-            with jax.enable_x64(True), jax.set_mesh(None):
-                placed = jax.device_put(_padded(chunk), device)
-                running.append(_sum_chunk(work, placed, placed_args, height))
-            if len(running) > 2 * len(on):
-                yield jax.device_get(running.popleft())
-    yield from map(jax.device_get, running)
-
-
-def _padded(block: Block) -> Block:
-    """Add rows of zero weight up to a power of two, so that few shapes are ever compiled."""
+def _sum_chunks(work: Work, block: Block, height: int) -> Sums:
+    """One loop over chunks of rows. Its total is `Wide`, so rounding does not grow with them."""
     rows = len(block.X)
-    extra = 2 ** (rows - 1).bit_length() - rows
-    if not extra:
-        return block
-    block = block if block.weights is not None else block._replace(weights=np.ones(rows))
-    padded: Block = jax.tree.map(
-        lambda part: np.pad(part, [(0, extra)] + [(0, 0)] * (part.ndim - 1)), block
-    )
-    return padded
+    first = rows % height or height
+    head = work(block.take(slice(first)))
+    if rows == first:
+        return head
+
+    def add_chunk(total: Sums, start: Array) -> tuple[Sums, None]:
+        chunk = shards.each(lambda part: lax.dynamic_slice_in_dim(part, start, height), block)
+        return add(total, work(chunk)), None
+
+    totals, _ = lax.scan(add_chunk, tuple(map(widened, head)), jnp.arange(first, rows, height))
+    pairs = zip(head, totals, strict=True)
+    return tuple(total if isinstance(like, Wide) else rounded(total) for like, total in pairs)

@@ -12,6 +12,7 @@ import numpy as np
 from gdjax.errors import DataError
 from gdjax.extended import EPS
 from gdjax.rows import devices as on_device
+from gdjax.rows import shards
 from gdjax.rows.block import Block, Rows, joined
 from gdjax.rows.devices import Device, Sums, add
 from gdjax.rows.hosts import Gather, alone
@@ -22,7 +23,7 @@ Result = TypeVar("Result")
 BLOCK_CELLS = 2**18  # work space that stays in a core's cache
 HEIGHTS = (2**11, 2**15)  # enough rows to keep BLAS busy; few enough to sum accurately
 TASK_BLOCKS = 4
-TPU_ROUNDOFF = 2.0**-44  # a TPU builds float64 from pairs of float32
+TPU_ROUNDOFF = 2.0**-44
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,16 @@ class Passes:
     @cached_property
     def placement(self) -> list[Device]:
         """The devices that do the work. None of them means the host, through NumPy."""
-        if self.first is None or self.devices is not None:
-            return list(self.devices or [])
-        if isinstance(self.first.X, jax.Array):
-            return list(self.first.X.devices())
-        return jax.local_devices() if self._worth_sending(self.first) else []
-
-    def _worth_sending(self, block: Block) -> bool:
-        """Whether the host would take longer over the products than the bus over the rows."""
-        if jax.default_backend() != "gpu":
-            return False
-        multiply, send = self.width**2 / (20e9 * cores()), block.X[:1].nbytes / 10e9
-        return bool(multiply > send / jax.local_device_count() and multiply * len(block.X) > 1)
+        first, asked = self.first, self.devices
+        if first is None:
+            return list(asked or [])
+        if isinstance(first.X, jax.Array) and (asked is None or shards.lies_on(first, asked)):
+            return list(first.X.sharding.mesh.devices.flat)
+        if asked is not None or jax.default_backend() != "gpu":
+            return list(asked or [])
+        gpus, row_bytes = jax.local_devices(), first.X[:1].nbytes + first.y[:1].nbytes
+        worth = on_device.worth_sending(len(first.X), row_bytes, self.width, cores(), len(gpus))
+        return gpus if worth else []
 
     @property
     def device(self) -> str:
@@ -76,8 +75,8 @@ class Passes:
     @cached_property
     def roundoff(self) -> float:
         """The relative error of one operation, on the least exact device of any host."""
-        emulated = any(device.platform == "tpu" for device in self.placement)
-        return TPU_ROUNDOFF if any(self.gather(emulated)) else EPS
+        emulated = any(map(on_device.lacks_float64, self.placement))
+        return TPU_ROUNDOFF if any(self.gather(emulated, "roundoff")) else EPS
 
     @cached_property
     def exact(self) -> "Passes":
@@ -85,23 +84,19 @@ class Passes:
         return self if self.roundoff == EPS else replace(self, devices=[])
 
     def sample(self, size: int) -> Block:
-        """About `size` rows spread over each host's first block, the same on every host."""
+        """About `size` rows spread over the hosts' first blocks, the same on every host."""
         first = self.first
-        if first is not None:
-            with jax.enable_x64(True), jax.set_mesh(None):
-                # An odd stride does not fall in step with data that alternates.
-                first = _on_host(first.take(slice(None, None, len(first.X) // size | 1)))
-        shares = [share for share in self.gather(first) if share is not None]
-        if not shares:
+        rows = sum(self.gather(0 if first is None else len(first.X), "sample size"))
+        if not rows:
             left_out = self.rows.left_out.missing + self.rows.left_out.unseen
             raise DataError(
                 "there are no rows" + f": all {left_out} were left out" * bool(left_out)
             )
-        if len(shares) > 1 and len({each.X.tobytes() + each.y.tobytes() for each in shares}) == 1:
-            raise DataError(
-                "every host has the same rows, which would count more than once: give each "
-                "host its own, or pass device=jax.local_devices()[0] for a fit on one host"
-            )
+        if first is not None:  # an odd stride does not fall in step with data that alternates
+            first = shards.fetch(first, slice(None, None, rows // size | 1))
+        shares = [share for share in self.gather(first, "sample") if share is not None]
+        if len(shares) > 1:
+            _check_shares(shares)
         return joined(shares)
 
     def of(self, block: Block) -> "Passes":
@@ -115,27 +110,24 @@ class Passes:
         where `args` are traced, and must add nothing for a row of zero weight.
         """
         bound = _bound(work, **static)
-        if not self.placement:
-
-            def task(pieces: Iterable[Block]) -> Sums:
-                return reduce(add, (bound(piece, *args) for piece in pieces))
-
-            sums = self._on_threads(task)
-        elif self.devices is None and self.first and isinstance(self.first.X, jax.Array):
-            height = self._device_height(static)
-            sums = (on_device.sum_in_place(bound, block, args, height) for block in self.read())
+        if self.placement:
+            height = self._device_height(precise=bool(static.get("cuts")))
+            sums = on_device.sum_blocks(bound, self.read(), args, height, self.placement)
         else:
-            blocks, height = map(_on_host, self.read()), self._device_height(static)
-            sums = on_device.sum_streamed(bound, blocks, args, height, self.placement)
-        return reduce(add, (share for share in self.gather(_pairwise(sums)) if share))
+            sums = self._on_threads(lambda pieces: reduce(add, (bound(p, *args) for p in pieces)))
+        shares = self.gather(_pairwise(sums), (args, repr(static)))
+        return reduce(add, (share for share in shares if share))
 
     def map(self, work: Callable[[Block], Result]) -> Iterator[Result]:
         """work(block) for each of this host's blocks in order, computed on the host."""
         return chain.from_iterable(self._on_threads(lambda pieces: list(map(work, pieces))))
 
-    def _device_height(self, static: dict[str, Any]) -> int:
-        on_cpu = self.placement[0].platform == "cpu"
-        return self._height if on_cpu or static.get("cuts") else on_device.chunk_height(self.width)
+    def _device_height(self, precise: bool) -> int:
+        """Extended precision holds only over so many rows at once."""
+        if self.placement[0].platform == "cpu":
+            return self._height
+        height = on_device.chunk_height(self.width)
+        return min(height, HEIGHTS[1]) if precise else height
 
     @property
     def _height(self) -> int:
@@ -146,7 +138,7 @@ class Passes:
             with np.errstate(all="ignore"):  # callers look for what is not finite
                 return task(rows.pieces(self._height))
 
-        blocks = (_on_host(block) for block in self.read())
+        blocks = chain.from_iterable(map(shards.on_host, self.read()))
         tasks = (rows for block in blocks for rows in block.pieces(TASK_BLOCKS * self._height))
         return in_threads(run, tasks)
 
@@ -157,8 +149,14 @@ def _bound(work: Callable[..., Sums], **static: Any) -> Callable[..., Sums]:
     return partial(work, **static)
 
 
-def _on_host(block: Block) -> Block:
-    return Block(*(None if part is None else np.asarray(part) for part in block))
+def _check_shares(shares: Sequence[Block]) -> None:
+    if len({share.weights is None for share in shares}) > 1:
+        raise DataError("only some of the hosts have weights")
+    if len({share.X.tobytes() + share.y.tobytes() for share in shares}) == 1:
+        raise DataError(
+            "every host has the same rows, which would count more than once: give each host its "
+            "own, or pass device=jax.local_devices()[0] for a fit on one host"
+        )
 
 
 def _pairwise(terms: Iterable[Sums]) -> Sums:
