@@ -166,6 +166,19 @@ def test_noise_above_the_signal(f, factor):
     assert "noise" in check.diagnosis
 
 
+def test_curvature_does_not_excuse_a_slip_near_the_noise():
+    check = check_gradient(lambda x: 1e8 + sines(x), theta, grad=lambda x: 1.00003 * np.cos(x))
+    assert check.verdict == "wrong"
+
+
+def test_a_slip_at_one_point_of_a_smooth_cost():
+    def softplus(z):
+        return jnp.maximum(z, 0) + jnp.log1p(jnp.exp(-jnp.abs(z)))
+
+    assert check_gradient(softplus, 0.0).verdict == "wrong"
+    assert_gradient(softplus, 1e-9)
+
+
 def test_a_numpy_cost_may_overwrite_its_argument_or_raise():
     def f(x):
         if (x <= 0).any():

@@ -74,34 +74,31 @@ def _check(
             return differences, judge_directions(differences, x, gradient, autodiff)
         return differences, [judge(differences, Lines(x, positions), gradient, autodiff)]
 
-    size = len(parameters.x)
-    differences, evidence = examine(parameters.x, np.arange(size))
-    scope = f"on all {size:,} coordinates" if size > 1 else "on the one coordinate"
-    if size > DIRECTIONS_ABOVE:
-        scope = f"along seeded random directions, as there are {size:,} parameters"
-    notes = [
-        f"Compared {subject} with finite differences{' and autodiff' * bool(autodiff)} {scope}."
-    ]
+    differences, evidence = examine(parameters.x, np.arange(len(parameters.x)))
+    main, notes = evidence[-1], [_method(len(parameters.x), subject, bool(autodiff))]
     if parameters.fixed:
         notes.append(f"Integer leaves were held fixed: {', '.join(parameters.fixed)}.")
-    main = evidence[-1]
-    if autodiff and not any(findings.wrong.any() for findings in evidence):
-        misses = ~(
-            np.abs(main.autodiff - main.reference)
-            <= 1e3 * main.tolerance + 1e-4 * np.abs(main.reference)
-        )
-        if (misses & ~main.unsure).any():
-            notes.append("Autodiff disagrees with both: check f again without grad.")
+    if any(findings.wrong.any() for findings in evidence):
+        return _report(differences, evidence, parameters, notes)
 
+    close = np.abs(main.autodiff - main.reference) <= 1e3 * main.tolerance
+    if autodiff and not (close | main.unsure).all():
+        notes.append("Autodiff disagrees with the differences: check f again without grad.")
     # At a minimum, any multiple of the gradient is zero too. So step aside and look again.
-    level = np.flatnonzero(main.level)
-    if len(level) and not any(findings.wrong.any() for findings in evidence):
-        aside = main.lines.moved(level, main.slopes.visible[level])
-        there, more = examine(aside, level)
-        if np.isfinite(there.value) and any((f.wrong & np.isfinite(f.claimed)).any() for f in more):
+    if len(level := np.flatnonzero(main.level)):
+        there, more = examine(main.lines.moved(level, main.slopes.visible[level]), level)
+        if any((findings.wrong & np.isfinite(findings.claimed)).any() for findings in more):
             differences, evidence = there, more
             notes.append("The slope vanishes at x and hides the fault. These values are beside x.")
     return _report(differences, evidence, parameters, notes)
+
+
+def _method(size: int, subject: str, with_autodiff: bool) -> str:
+    against = "finite differences and autodiff" if with_autodiff else "finite differences"
+    scope = f"on {size:,} coordinate{'s' * (size > 1)}"
+    if size > DIRECTIONS_ABOVE:
+        scope = f"along seeded random directions, as there are {size:,} parameters"
+    return f"Compared {subject} with {against} {scope}."
 
 
 def _report(

@@ -48,9 +48,13 @@ class Lines:
 
     def moved(self, lines: Positions, steps: Floats) -> Floats:
         """x after a step along each of these lines."""
-        if self.directions is not None:
-            return self.x + steps @ self.directions[self.positions[lines]]
-        return self.x + np.bincount(self.positions[lines], steps, len(self.x))
+        chosen = self.positions[lines]
+        moved: Floats = self.x + (
+            np.bincount(chosen, steps, len(self.x))
+            if self.directions is None
+            else steps @ self.directions[chosen]
+        )
+        return moved
 
     def project(self, gradient: Floats) -> Floats:
         return (gradient if self.directions is None else self.directions @ gradient)[self.positions]

@@ -49,7 +49,7 @@ class Call:
         data = {i: a for i, a in enumerate(leaves) if holds(a, jnp.floating) and np.ndim(a)}
 
         def one(vector: Any, data: dict[int, Any]) -> Any:
-            args = tree.unflatten(data.get(i, leaf) for i, leaf in enumerate(leaves))
+            args = jax.tree.unflatten(tree, [data.get(i, leaf) for i, leaf in enumerate(leaves)])
             return self.function(self._leaves(vector), *args)
 
         def many(points: Any, data: dict[int, Any]) -> Any:
@@ -78,7 +78,8 @@ class Cost:
             raise DataError(f"f(x) is {value}, so it has no gradient there")
         self.is_jax = isinstance(value, jax.Array)
         self.epsilon = epsilon(value)
-        self.batch, self._run = 1, lambda points: self._call(points[0])
+        self.batch = 1
+        self._run: Callable[[Floats], Any] = lambda points: self._call(points[0])
         # Compiling would freeze a cost that changes from call to call, and hide its noise.
         if self.is_jax and self._call(parameters.x) == value:
             with suppress(Exception):  # Python control flow rules out jit, and callbacks vmap

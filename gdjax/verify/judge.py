@@ -36,9 +36,8 @@ class Findings(NamedTuple):
 
     def ranking(self) -> list[int]:
         """The lines, worst first."""
-        return list(
-            np.lexsort([-self.excess, np.isfinite(self.claimed), ~self.unsure, ~self.wrong])
-        )
+        keys = [-self.excess, np.isfinite(self.claimed), ~self.unsure, ~self.wrong]
+        return list(np.lexsort(keys))
 
 
 def judge(
@@ -65,6 +64,7 @@ def judge(
     resolved = tolerance < RESOLUTION * np.abs(reference)
     resolved |= resolved.any() & (tolerance < ROUGH_RESOLUTION * np.abs(reference))
 
+    # Once differences vouch for autodiff, it can convict at a finer tolerance than they can.
     if autodiff and (disputed := disputed & resolved & ~wrong).any():
         sharper = AGREEMENT * np.abs(second) + rounding + _rounding(autodiff, lines)
         disputed &= np.abs(claimed - second) > sharper
@@ -72,6 +72,8 @@ def judge(
         tolerance = np.where(disputed, sharper, tolerance)
         wrong |= disputed
 
+    # Agreement confirms a slope that stands clear of its tolerance. It confirms a zero if f is
+    # visibly steeper farther out, or if nobody claims that f depends on the line at all.
     unused = (np.abs(claimed) <= rounding) & ~(np.abs(second) > rounding + np.abs(claimed))
     flat = (tolerance < RESOLUTION * slopes.steepest) & ~hidden
     confirmed = unused | ((resolved | flat) & ~(slopes.drowned.all() & lines.x.any()))
@@ -89,7 +91,7 @@ def _rounding(gradient: Gradient, lines: Lines) -> Floats:
     def sample(move: Floats) -> Floats:
         return np.array([lines.project(gradient(x + offset * move)) for offset in OFFSETS])
 
-    rounding = 12 * measure_noise(sample, x)[0] + gradient.bias * np.abs(claimed)
+    rounding: Floats = 12 * measure_noise(sample, x)[0] + gradient.bias * np.abs(claimed)
     if gradient.epsilon > EPSILON:
         # Rounded data leaves a fixed error, not noise. It is about as large as the effect of
         # rounding x, or of computing in the precision given.
@@ -106,21 +108,20 @@ def _hidden_detail(
     """Flag the lines where a gradient that disagrees may describe detail that rounding has erased.
 
     In 1e17 + x² + sin x, the sine leaves no trace in the values. Detail that low can change the
-    slope by δ only over a distance of about noise / δ, so the gradient must turn within it. One
-    line where it does not turn proves a fault, and ends the search.
+    slope by δ only over a distance of about noise / δ. So the gradient must turn within that
+    distance, unlike a parabola, but not at x itself. One line where it does not proves a fault.
     """
     gaps = np.abs(claimed - slopes.slope)
     hidden = np.zeros(len(lines), bool)
     suspects = np.flatnonzero(np.isfinite(gaps) & (gaps > tolerance))
     for i in suspects[np.argsort(tolerance[suspects] / gaps[suspects])]:
-        width = slopes.error[i] * slopes.step[i] / gaps[i]
-        if width < 1e-11 * (lines.sizes[i] or 1):
-            break
-        line, turns = lines[[i]], []
-        for distance in width * np.geomspace(0.05, 2, 6):
-            pair = line.points([0, 0], np.array([distance, -distance]))
-            turns.append(np.mean([line.project(gradient(point)) for point in pair]) - claimed[i])
-        if np.abs(turns).max() < gaps[i] / 4:
+        line, beside = lines[[i]], 1e-13 * lines.sizes[i] or 1e-21
+        fractions = np.geomspace(0.02, 1, 7)
+        reach = 2 * slopes.error[i] * slopes.step[i] / gaps[i]
+        pairs = (line.points([0, 0], np.array([d, -d])) for d in [beside, *reach * fractions])
+        means = [np.mean([line.project(gradient(point)) for point in pair]) for pair in pairs]
+        at_x, *turns = np.array(means) - claimed[i]
+        if abs(at_x) > gaps[i] / 4 or np.abs(turns - turns[-1] * fractions**2).max() < gaps[i] / 4:
             break
         hidden[i] = True
     return hidden

@@ -58,13 +58,12 @@ class Parameters:
 
     def tree(self, leaves: Sequence[Any]) -> Any:
         """Return x with these leaves in place of its own."""
-        return self._tree.unflatten(
-            (self._all | dict(zip(self.names, leaves, strict=True))).values()
-        )
+        named = self._all | dict(zip(self.names, leaves, strict=True))
+        return jax.tree.unflatten(self._tree, named.values())
 
     def match(self, gradient: Any) -> list[Any]:
         """Pick from a gradient the leaf for each of ours, or raise ShapeMismatch."""
-        if self._is_sequence and getattr(gradient, "ndim", 0):
+        if self._is_sequence and isinstance(gradient, np.ndarray | jax.Array) and gradient.ndim:
             gradient = list(gradient)
         elif self.names == ["x"] and isinstance(gradient, list | tuple):
             gradient = np.asarray(gradient) if len(set(map(np.shape, gradient))) == 1 else gradient

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 from html import escape
-from textwrap import fill
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -17,7 +16,8 @@ if TYPE_CHECKING:
 Verdict = Literal["ok", "wrong", "inconclusive"]
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     """The evidence for one coordinate, or for one random direction."""
 
     leaf: str  # such as "x['w']", or "direction 1"
@@ -112,6 +112,6 @@ class GradientCheck:
             for power, style, name in [(2, "--", "h², if right"), (1, ":", "h, if wrong")]:
                 guide = 3 * remainders[anchor] * (steps / steps[anchor]) ** power
                 ax.plot(steps, guide, style, color="grey", label=name)
-        ax.set_title(fill(f"{self.verdict}: {self.worst.place}", 60), parse_math=False)
+        ax.set_title(f"{self.verdict}: {self.worst.place}", parse_math=False)
         ax.legend()
         return ax
