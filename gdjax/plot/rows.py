@@ -1,0 +1,87 @@
+"""A fit's rows in flat memory, and thinning them to what a picture can show."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gdjax.audit.source import rows_of
+from gdjax.errors import DataError
+from gdjax.extended import Array
+from gdjax.regression.result import Fit
+from gdjax.regression.survey import first_fault
+from gdjax.rows.block import Block
+from gdjax.rows.passes import Passes
+
+Result = TypeVar("Result")
+
+FEW = 5000  # points that are all drawn
+GRID = np.array([[320], [240]])  # cells, each smaller than a marker
+
+
+class Reader:
+    """Passes over the rows of nonzero weight, which refuse any that a fit would refuse."""
+
+    def __init__(self, fit: Fit, X: Any, y: Any, weights: Any) -> None:
+        rows = rows_of(fit, X, y, weights)
+        self.model = fit.model
+        self.passes = Passes(rows, max(len(fit.theta), len(rows.names)) + len(rows.targets), [])
+
+    def linear(self, block: Block) -> Array:
+        """h, (b, k)."""
+        return self.model.linear(self.model.basis.expand(block.X, self.model.cuts > 0))
+
+    def map(self, work: Callable[[Block], Result]) -> Iterator[Result]:
+        def checked(block: Block) -> tuple[int, tuple[int, str] | None, list[Result]]:
+            count, fault = len(block.X), first_fault(block, self.passes.rows, self.model.loss)
+            block = self.model.basis.weighed(block)
+            return count, fault, [work(block)] if len(block.X) and not fault else []
+
+        seen, used = 0, 0
+        for count, fault, results in self.passes.map(checked):
+            if fault:
+                raise DataError(f"row {seen + fault[0]}, {fault[1]}")
+            seen, used = seen + count, used + len(results)
+            yield from results
+        if not used:
+            raise DataError("there are no rows to plot")
+
+
+class Cloud(NamedTuple):
+    points: Array  # (2, n), each a real row's
+    counts: Array | None  # how many rows each stands for, if they were thinned
+    rows: int
+
+
+def cloud(reader: Reader, place: Callable[[Block], tuple[Array, Array]]) -> Cloud:
+    """Every row's point or, if there are many, one from each occupied cell of a grid.
+
+    A sample would lose the outliers. Here a lone row has a cell to itself.
+    """
+
+    def points(block: Block) -> Array:
+        return np.array(place(block), float)
+
+    kept, rows, low, high = [], 0, np.full((2, 1), np.inf), np.full((2, 1), -np.inf)
+    for part in reader.map(points):
+        rows += part.shape[1]
+        kept += [part] * (rows <= FEW)
+        low = np.minimum(low, part.min(axis=1, keepdims=True))
+        high = np.maximum(high, part.max(axis=1, keepdims=True))
+    if not np.isfinite(high - low).all():
+        raise DataError("the predictions for these rows are beyond the range of float64")
+    if rows <= FEW:
+        return Cloud(np.concatenate(kept, axis=1), None, rows)
+
+    def binned(block: Block) -> tuple[Array, Array]:
+        part = points(block)
+        # Rounding to the nearest keeps the extremes of an axis in its outermost half cells.
+        cells = np.rint((part - low) / np.where(high > low, high - low, 1) * (GRID - 1))
+        return part, np.ravel_multi_index(cells.astype(int), GRID[:, 0], mode="clip")
+
+    shown, counts = np.zeros((2, GRID.prod())), np.zeros(GRID.prod(), int)
+    for part, cells in reader.map(binned):
+        shown[:, cells] = part
+        np.add.at(counts, cells, 1)
+    order = np.argsort(counts, kind="stable")[np.count_nonzero(counts == 0) :]
+    return Cloud(shown[:, order], counts[order], rows)
