@@ -158,7 +158,7 @@ def _resumed(program: Program, inputs: Inputs, past: Descent, key: Any) -> State
         raise DataError(f"resume must be the result of one descent, not {past!r:.80}")
     if past.record_every != program.plan.record_every:
         raise DataError(f"resume needs record_every={past.record_every}, as in the earlier run")
-    expected = program.start.eval_shape(inputs, past.theta, key)
+    expected = jax.eval_shape(program.start, inputs, past.theta, key)
     if _layout(expected) != _layout(past.state):
         raise DataError("resume needs the same kind of optimizer, batches and dtype as before")
     state: State = program.restart(inputs, past.state)

@@ -1,5 +1,6 @@
 """What a descent returns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -37,6 +38,9 @@ class Status:
 
     def __getitem__(self, index: Any) -> "str | Status":
         return _status(self.code[index])
+
+    def __iter__(self) -> Iterator["str | Status"]:
+        return map(_status, self.code)
 
     def __len__(self) -> int:
         return len(self.code)
