@@ -1,10 +1,21 @@
-"""Expected values in exact rational arithmetic, sharing nothing with gdjax."""
+"""Expected values, certified or in exact rational arithmetic, sharing nothing with gdjax."""
 
+import json
 import math
 from fractions import Fraction
 from itertools import combinations_with_replacement
 
 import numpy as np
+
+NIST = ["Norris", "Pontius", "NoInt1", "NoInt2", "Filip", "Longley"]
+NIST += [f"Wampler{number}" for number in range(1, 6)]
+
+
+def nist(data, name):
+    facts = json.loads((data / "nist" / "certified.json").read_text())[name]
+    table = np.genfromtxt(data / "nist" / f"{name}.csv", delimiter=",", names=True)
+    X = np.column_stack([table[column] for column in table.dtype.names if column != "y"])
+    return X, table["y"], facts
 
 
 def exact_fit(X, y, degree=1, intercept=True, weights=None):

@@ -1,25 +1,14 @@
 """The default fit against certified values and exact arithmetic."""
 
-import json
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gdjax
-from tests.oracles import conditioned, digits, exact_fit
+from tests.oracles import NIST, conditioned, digits, exact_fit, nist
 
 seeds = st.integers(0, 2**32)
-NIST = ["Norris", "Pontius", "NoInt1", "NoInt2", "Filip", "Longley"]
-NIST += [f"Wampler{number}" for number in range(1, 6)]
-
-
-def nist(data, name):
-    facts = json.loads((data / "nist" / "certified.json").read_text())[name]
-    table = np.genfromtxt(data / "nist" / f"{name}.csv", delimiter=",", names=True)
-    X = np.column_stack([table[column] for column in table.dtype.names if column != "y"])
-    return X, table["y"], facts
 
 
 @pytest.mark.parametrize("name", NIST)

@@ -79,7 +79,7 @@ def whiten(passes: Passes, gram: Gram, metric: Array, penalised: bool = False) -
     shape = (p, len(factor))
     frame = Frame(np.zeros(shape), np.zeros(shape).T, factor @ whitener, 0, 0, np.ones(p, bool))
     frame.matrix[used], frame.factor[:, used] = whitener, factor
-    slack += gram.roundoff * gram.drift / 4
+    slack += gram.roundoff * gram.drift
     error = slack * float(np.square(sizes[:, None] * whitener).sum())
     before, decided = np.diag(sizes), False
     for number in range(ROUNDS):

@@ -42,7 +42,7 @@ def general_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
 
     # Where a sample has full rank so have all the rows, and its frame saves a pass.
     if terms.degree < 2 and not options.standardize and len(sample.X) >= SAMPLE_ROWS // 4:
-        walk, gram = _prepare(passes.of(sample), sample, terms, options)
+        walk, gram = prepare(passes.of(sample), sample, terms, options)
         if (
             walk.surface.frame.rank == terms.count - (not intercept)
             and not walk.surface.whiten_rows
@@ -51,11 +51,11 @@ def general_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
             outcome = _solve(walk, gram, sample, options)
             if outcome.curvature.condition < 1e7 or outcome.curvature.condition == math.inf:
                 return _minimum(walk, outcome, options)
-    walk, gram = _prepare(passes, sample, terms, options)
+    walk, gram = prepare(passes, sample, terms, options)
     return _minimum(walk, _solve(walk, gram, sample, options), options)
 
 
-def _prepare(passes: Passes, sample: Block, terms: Terms, options: Options) -> tuple[Walk, Gram]:
+def prepare(passes: Passes, sample: Block, terms: Terms, options: Options) -> tuple[Walk, Gram]:
     loss = options.row_loss
     gram = compress(passes, terms, bool(options.intercept), loss)
     penalty = Penalty.of(gram, options.l2, options.l1, options.standardize)

@@ -1,0 +1,100 @@
+"""Other losses beside their peers: python -m bench.losses [SECTION…]"""
+
+from functools import partial
+
+import jax
+import numpy as np
+from glum import GeneralizedLinearRegressor
+from scipy.optimize import minimize
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
+
+import gdjax
+from bench.problems import HEADER, coefficients, contest, linear, main
+from bench.timing import peak_bytes, print_table
+from gdjax.core.losses import huber
+from gdjax.regression.general import prepare
+from gdjax.regression.options import Options
+from gdjax.regression.problem import opened
+
+SHAPES = [(2**21, 32), (3_000_017, 5), (200_003, 150), (5_000, 10)]
+
+
+def problem(loss, shape):
+    """Correlated columns, with condition number 100."""
+    X, h = linear(*shape, condition=100, noise=0)
+    h, rng = (h - 2) / h.std() + 0.3, np.random.default_rng(0)
+    if loss == "huber":
+        return X, h + rng.standard_t(2, len(h))
+    return X, 1.0 * (
+        rng.random(len(h)) < expit(h) if loss == "logistic" else rng.poisson(np.exp(h))
+    )
+
+
+def row(loss, shape, X, y, peers, rounds=2):
+    def ours():
+        return gdjax.fit(X, y, loss=loss).theta
+
+    result = contest(ours, peers, rounds=rounds)
+    return (loss, "{:,} × {}".format(*shape), *result.cells, f"{peak_bytes(ours) / X.nbytes:.1%}")
+
+
+def likelihoods():
+    """Each peer runs at the loosest of its tolerances that is right to 1e-6."""
+
+    def timed(loss, shape):
+        X, y = problem(loss, shape)
+        family = "binomial" if loss == "logistic" else "poisson"
+        newton = LogisticRegression(C=np.inf) if loss == "logistic" else PoissonRegressor(alpha=0)
+        models = {
+            "glum": (GeneralizedLinearRegressor(family=family, alpha=0), "gradient_tol"),
+            "newton-cholesky": (newton.set_params(solver="newton-cholesky"), "tol"),
+        }
+        theta, peers = gdjax.fit(X, y, loss=loss).theta, {}
+        for name, (model, option) in models.items():
+            peers[name] = lambda model=model: coefficients(model.fit(X, y))
+            for tolerance in (1e-4, 1e-6, 1e-8, 1e-10):
+                model.set_params(**{option: tolerance})
+                if np.linalg.norm(peers[name]() - theta) <= 1e-6 * np.linalg.norm(theta):
+                    break
+        return row(loss, shape, X, y, peers)
+
+    rows = (timed(loss, shape) for loss in ("logistic", "poisson") for shape in SHAPES)
+    print_table("Likelihoods", ("loss", "float64", *HEADER, "extra memory over X"), rows)
+
+
+def robust():
+    X, y = problem("huber", SHAPES[0])
+
+    def cost_and_gradient(theta):
+        residual = X @ theta[1:] + (theta[0] - y)
+        pull = residual.clip(-1, 1)
+        return pull @ (residual - pull / 2) / len(y), np.append(pull.sum(), pull @ X) / len(y)
+
+    def lbfgs():
+        options = {"ftol": 0, "gtol": 1e-10, "maxiter": 5000}
+        start = np.zeros(33)
+        return minimize(cost_and_gradient, start, jac=True, method="L-BFGS-B", options=options).x
+
+    rows = [row("huber", SHAPES[0], X, y, {"L-BFGS-B": lbfgs}, rounds=1)]
+    print_table("Huber", ("loss", "float64", *HEADER, "extra memory over X"), rows)
+
+
+def gradient():
+    X, y = problem("huber", SHAPES[0])
+    theta, options = np.linspace(-1, 1, 33), Options(loss="huber")
+    plain = jax.jit(jax.grad(partial(gdjax.cost, loss=huber())))
+    with jax.enable_x64(True), opened(X, y, options) as (passes, terms):
+        surface = prepare(passes, passes.sample(256), terms, options)[0].surface
+        basis, data = surface.basis, jax.device_put((np.c_[np.ones(len(X)), X], y))
+
+        def ours():
+            in_frame = surface.measure(basis.beta(theta[:, None]), False).gradient
+            return (basis.reshift.T @ surface.frame.factor.T @ in_frame)[:, 0]
+
+        result = contest(ours, {"jax.grad": lambda: np.asarray(plain(theta, *data))}, rounds=5)
+    print_table("One Huber gradient, 2²¹ × 32", HEADER, [result.cells])
+
+
+if __name__ == "__main__":
+    main({run.__name__: run for run in (likelihoods, robust, gradient)})
