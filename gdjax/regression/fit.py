@@ -11,10 +11,10 @@ from gdjax.extended import Array, cuts_for, dot, rounded, widened
 from gdjax.regression.minimum import Minimum
 from gdjax.regression.model import Model
 from gdjax.regression.options import Options
-from gdjax.regression.problem import find_minimum, opened
+from gdjax.regression.problem import find_minimum, has_target_axis, opened
 from gdjax.regression.result import Fit
 from gdjax.regression.steps import Point
-from gdjax.regression.terms import Degree
+from gdjax.regression.terms import Degree, Terms
 from gdjax.regression.textbook import CONVERGED, Textbook
 from gdjax.regression.uncertainty import uncertainty
 from gdjax.rows.passes import Passes
@@ -74,13 +74,17 @@ def fit(
     """
     options = Options(**{name: value for name, value in locals().items() if name not in ("X", "y")})
     with opened(X, y, options) as (passes, terms):
-        minimum = find_minimum(passes, terms, options)
-        run = (
-            _textbook(passes, minimum, options) if options.textbook else _whitened(minimum, options)
-        )
-        return _result(
-            passes, minimum, run, options, len(passes.rows.targets) > 1 or np.ndim(y) > 1
-        )
+        return fit_rows(passes, terms, options, has_target_axis(passes.rows, y))
+
+
+def fit_rows(passes: Passes, terms: Terms, options: Options, matrix: bool) -> Fit:
+    """`matrix` says whether y had an axis of targets, which the results then keep."""
+    return _result(passes, *_solve(passes, terms, options), options, matrix)
+
+
+def fit_model(passes: Passes, terms: Terms, options: Options) -> Model:
+    """Only what predicts, without the statistics and their passes."""
+    return _model(passes, *_solve(passes, terms, options), options)
 
 
 class _Run(NamedTuple):
@@ -89,6 +93,12 @@ class _Run(NamedTuple):
     costs: Array
     path: Array | None
     converged: bool
+
+
+def _solve(passes: Passes, terms: Terms, options: Options) -> tuple[Minimum, _Run]:
+    minimum = find_minimum(passes, terms, options)
+    run = _textbook(passes, minimum, options) if options.textbook else _whitened(minimum, options)
+    return minimum, run
 
 
 def _whitened(minimum: Minimum, options: Options) -> _Run:
@@ -123,8 +133,7 @@ def _textbook(passes: Passes, minimum: Minimum, options: Options) -> _Run:
     textbook, rate = Textbook(passes, minimum, options), options.learning_rate
     if rate is not None and textbook.compressed and rate >= textbook.stable_rate:
         raise textbook.divergence()
-    with textbook.context():
-        descent = textbook.descend(rate, textbook.data, textbook.rules)
+    descent = textbook.descend()
     if descent.status == "diverged":
         raise textbook.divergence(descent.steps)
     theta, costs, path = jax.tree.map(np.array, (descent.theta, descent.costs, descent.path))
@@ -144,8 +153,15 @@ def _textbook(passes: Passes, minimum: Minimum, options: Options) -> _Run:
     )
 
 
+def _model(passes: Passes, minimum: Minimum, run: _Run, options: Options) -> Model:
+    z, beta, _ = run.point
+    largest_term = abs(rounded(beta)).T @ np.linalg.norm(minimum.frame.factor, axis=0)
+    cancelling = (largest_term / np.linalg.norm(z, axis=0).clip(1e-300)).max()
+    cuts = cuts_for(1e-11 / max(1, cancelling))
+    return Model(passes.rows.columns, minimum.basis, widened(beta), cuts, options.row_loss)
+
+
 def _result(passes: Passes, minimum: Minimum, run: _Run, options: Options, matrix: bool) -> Fit:
-    """`matrix` says whether y had an axis of targets, which the results then keep."""
     rows, basis, frame, loss = passes.rows, minimum.basis, minimum.frame, options.row_loss
     names = basis.terms.names(rows.names)[basis.first :]
     if not np.isfinite(run.theta).all():
@@ -156,9 +172,6 @@ def _result(passes: Passes, minimum: Minimum, run: _Run, options: Options, matri
     if run.converged and not minimum.penalty:
         known = uncertainty(passes, minimum, loss, options.covariance)
     quality = minimum.assess(run.point)
-    largest_term = abs(rounded(run.point.beta)).T @ np.linalg.norm(frame.factor, axis=0)
-    cancelling = (largest_term / np.linalg.norm(run.point.z, axis=0).clip(1e-300)).max()
-    beta = widened(run.point.beta)
 
     def shaped(values: Any) -> Any:
         return values if values is None or matrix else values[..., 0][()]
@@ -182,7 +195,7 @@ def _result(passes: Passes, minimum: Minimum, run: _Run, options: Options, matri
         l1=float(options.l1),
         standardize=bool(options.standardize),
         device=passes.device,
-        model=Model(rows.columns, basis, beta, cuts_for(1e-11 / max(1, cancelling)), loss),
+        model=_model(passes, minimum, run, options),
         uncertainty=known,
     )
 

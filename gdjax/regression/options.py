@@ -1,18 +1,29 @@
 """The options of a fit, checked before any row is read."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from gdjax.core.losses import Loss, RowLoss, as_loss
 from gdjax.core.options import real_number, whole_number
-from gdjax.errors import DataError
+from gdjax.errors import DataError, suggestion
 from gdjax.extended import Array
 from gdjax.regression.terms import Degree
 from gdjax.rows.arrays import as_numbers
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3")
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    """The values to try for an option. A lone value is a list of one."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    lone = isinstance(values, Mapping | str) or not isinstance(values, Iterable)
+    found = [values] if lone else list(values)
+    if not found or any(value is None for value in found):
+        raise DataError(f"{name} must list one value or more, not {values!r:.80}")
+    return found
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,15 @@ class Options:
         if self.learning_rate is not None and self.optimizer is not None:
             raise DataError("give learning_rate or optimizer, not both")
 
+    @staticmethod
+    def of(given: Mapping[str, Any], plurals: Mapping[str, str], **fixed: Any) -> "Options":
+        """From keyword arguments. `plurals` names the lists that take the place of options."""
+        known = [plurals.get(field.name, field.name) for field in fields(Options)]
+        for name in given:
+            if name not in known:
+                raise DataError(f"unknown option {name!r}; {suggestion(name, known)}")
+        return Options(**given, **fixed)
+
     @property
     def row_loss(self) -> Loss:
         return as_loss(self.loss)
@@ -72,6 +92,10 @@ class Options:
         return (
             spelt.get(self.cov.lower(), "clustered") if isinstance(self.cov, str) else "clustered"
         )
+
+    @property
+    def clusters(self) -> Any:
+        return self.cov if self.covariance == "clustered" else None
 
     def start(self, terms: int, targets: int) -> Array:
         """θ₀ as (p, k), where row 0 is the intercept's whether or not there is one."""

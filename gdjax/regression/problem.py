@@ -13,6 +13,7 @@ from gdjax.regression.general import general_minimum
 from gdjax.regression.minimum import Minimum, squared_minimum
 from gdjax.regression.options import COVARIANCES, Options
 from gdjax.regression.terms import Terms, choose_terms
+from gdjax.rows.block import Rows
 from gdjax.rows.devices import named
 from gdjax.rows.hosts import together
 from gdjax.rows.passes import Passes
@@ -21,21 +22,37 @@ from gdjax.rows.table import is_table
 
 
 @contextmanager
-def opened(X: Any, y: Any, options: Options) -> Iterator[tuple[Passes, Terms]]:
-    """The rows and the model's terms. Inside, hosts work together and NumPy does not warn."""
+def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tuple[Passes, Terms]]:
+    """The rows and the model's terms. Inside, hosts work together and NumPy does not warn.
+
+    The rows are grouped by `labels`, or else by any clusters.
+    """
     with together(isinstance(options.device, jax.Device)) as gather, np.errstate(all="ignore"):
         devices = None if options.device is None else named(options.device)
-        clusters = options.cov if options.covariance == "clustered" else None
+        clusters = options.clusters
         if options.cov is None or (isinstance(clusters, str) and not is_table(X)):
             known = ", ".join(map(repr, COVARIANCES))
             raise DataError(f"cov must be {known} or cluster labels, not {options.cov!r}")
         chosen = options.features, options.categorical, options.weights
-        rows = open_source(X, y, *chosen, clusters, gather)
-        terms = choose_terms(rows.columns, options.degree)
-        if terms.count == 1 and not options.intercept:
-            raise DataError("the model has no terms: it needs an intercept or an input")
-        width = max(terms.count, len(terms.degrees)) + len(rows.targets)
-        yield Passes(rows, width, devices, gather), terms
+        rows = open_source(X, y, *chosen, clusters if labels is None else labels, gather)
+        terms = terms_of(rows, options)
+        yield Passes(rows, width_of(rows, terms), devices, gather), terms
+
+
+def terms_of(rows: Rows, options: Options) -> Terms:
+    terms = choose_terms(rows.columns, options.degree)
+    if terms.count == 1 and not options.intercept:
+        raise DataError("the model has no terms: it needs an intercept or an input")
+    return terms
+
+
+def width_of(rows: Rows, terms: Terms) -> int:
+    return max(terms.count, len(terms.degrees)) + len(rows.targets)
+
+
+def has_target_axis(rows: Rows, y: Any) -> bool:
+    """Whether y is a matrix or a list of names, so that results keep an axis of targets."""
+    return len(rows.targets) > 1 or np.ndim(y) > 1
 
 
 def find_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:

@@ -105,7 +105,7 @@ class Textbook:
         return rows.X, rows.y, rows.weights
 
     @cached_property
-    def _columns(self) -> Array:
+    def columns(self) -> Array:
         """The compressed rows in the user's units, (r, p)."""
         basis, frame = self.minimum.basis, self.minimum.frame
         return (frame.factor @ rounded(basis.reshift) / basis.units.T)[:, basis.first :]
@@ -116,10 +116,10 @@ class Textbook:
         used = slice(basis.first, None)
         metric = (penalty.metric[:, None] / basis.units)[used]
         goal = basis.theta(self.minimum.course[-1].tau)[used]
-        gauge = sizes = np.hypot.reduce(self._columns, axis=0, initial=0)[:, None]
+        gauge = sizes = np.hypot.reduce(self.columns, axis=0, initial=0)[:, None]
         if frame.rank < len(goal) and not penalty.l2:  # any minimiser will do
             axes = basis.unshifted(frame.matrix, frame.cuts) * basis.units
-            gauge = sizes * axes[used] @ self._columns
+            gauge = sizes * axes[used] @ self.columns
         y = np.sqrt(self.minimum.table.gram.targets) if self.minimum.table else 1
         floor = 100 * EPS / ARRIVED * y * basis.targets.scale
         size = np.maximum(abs(sizes * goal).max(axis=0), floor).clip(1e-300)
@@ -129,7 +129,7 @@ class Textbook:
     @cached_property
     def curvatures(self) -> tuple[float, float]:
         """The least and the greatest eigenvalue of the Hessian at the minimum, apart from zeros."""
-        rows = self.minimum.upper @ self._columns
+        rows = self.minimum.upper @ self.columns
         if self.minimum.penalty.l2:
             rows = np.concatenate([rows, np.diag(np.sqrt(self.rules.l2[:, 0]))])
         values = np.linalg.svd(rows, compute_uv=False) ** 2
@@ -156,26 +156,39 @@ class Textbook:
         """Float64, on an accelerator only if there are real rows for it to work on."""
         return float64_on(None if self.compressed else next(iter(self.passes.placement), None))
 
-    def descend(self, rate: Any, data: tuple[Array, ...], rules: Rules) -> Descent:
-        """Run inside `context`. The arguments may be traced."""
+    @property
+    def tol(self) -> float | None:
+        """For the test for a minimum, which batches need because their costs are noise."""
+        return self.options.tol if self.options.batch_size else None
+
+    @property
+    def until(self) -> Any:
+        if self.options.tol is None:
+            return _arrived if self.options.steps is None else None
+        return None if self.options.batch_size else _level
+
+    @property
+    def prox(self) -> Any:
+        return _shrink if self.minimum.penalty.l1 and self.options.optimizer is None else None
+
+    def descend(self) -> Descent:
         options = self.options
-        until = _level if options.tol is not None else _arrived if options.steps is None else None
-        by_batches = options.batch_size and options.tol is not None  # their costs are noise
-        return run(
-            self.objective,
-            self.start,
-            data,
-            learning_rate=rate,
-            steps=options.steps,
-            tol=options.tol if by_batches else None,
-            optimizer=options.optimizer,
-            batch_size=options.batch_size,
-            key=options.seed,
-            record_every=options.record_every,
-            shared=(rules,),
-            until=None if by_batches else until,
-            prox=_shrink if self.minimum.penalty.l1 and options.optimizer is None else None,
-        )
+        with self.context():
+            return run(
+                self.objective,
+                self.start,
+                self.data,
+                learning_rate=options.learning_rate,
+                steps=options.steps,
+                tol=self.tol,
+                optimizer=options.optimizer,
+                batch_size=options.batch_size,
+                key=options.seed,
+                record_every=options.record_every,
+                shared=(self.rules,),
+                until=self.until,
+                prox=self.prox,
+            )
 
     def divergence(self, step: int | None = None) -> DivergenceError:
         rate = self.options.learning_rate

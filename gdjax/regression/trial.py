@@ -1,0 +1,142 @@
+"""The training and validation error of one model for every l2, from two tables alone."""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+
+from gdjax.extended import EPS, Array, cuts_for, dot, rounded
+from gdjax.regression import rank
+from gdjax.regression.basis import Basis
+from gdjax.regression.fold_tables import gram_of
+from gdjax.regression.frame import Frame
+from gdjax.regression.gram import Gram
+from gdjax.regression.options import Options
+from gdjax.regression.penalty import Penalty, minimise
+from gdjax.regression.steps import Point
+from gdjax.rows.block import Column
+
+ACCURACY = 1e-8  # the most that the bound on a root mean square's relative error may be
+RESOLUTION = 1e-13  # residuals below this share of y's spread are rounding
+TABLE_ERROR = 256 * EPS  # the most that factoring changes a column by
+BATCH_CELLS = 2**22
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The tables have columns [A Y] in the basis, and the weights of each sum to 1."""
+
+    basis: Basis
+    train: Array
+    validation: Array
+    rows: int  # of training
+    columns: tuple[Column, ...]
+    options: Options
+
+    def errors(self, penalties: Array) -> Array:
+        """Mean squared errors, (2, l2), or NaN where the tables have too few digits."""
+        errors = np.full((2, len(penalties)), np.nan)
+        if not (self._gram.in_range and np.isfinite(self.validation).all()):
+            return errors
+        if not self.options.l1:
+            height = max(1, BATCH_CELLS // self.train.shape[1] ** 2)
+            for at in range(0, len(penalties), height):
+                errors[:, at : at + height] = self._all_at_once(penalties[at : at + height])
+        if (missing := np.isnan(errors[0])).any():
+            errors[:, missing] = self._one_by_one(penalties[missing])
+        return errors
+
+    @cached_property
+    def _gram(self) -> Gram:
+        return gram_of(self.train, self.basis, self.rows)
+
+    @cached_property
+    def _metric(self) -> Array:
+        """As in `Penalty`. Spreads come from the table: the basis may be far from these rows."""
+        metric = Penalty.of(self._gram, 0, 0, standardize=False).metric
+        if not self.options.standardize:
+            return metric
+        terms = self.train[:, : len(metric)] @ rounded(self.basis.reshift)
+        spreads = np.linalg.norm(terms - self.train[:, :1] * (self.train[:, 0] @ terms), axis=0)
+        return np.where(spreads > 64 * EPS * np.linalg.norm(terms, axis=0), spreads, metric)
+
+    def _factor(self, rows: Array) -> tuple[Array, Array, Array]:
+        """For stacked tables: R (r, p), the whitener F (p, r) and the targets in that frame."""
+        first, p = self.basis.first, self.basis.terms.count
+        upper = np.asarray(np.linalg.qr(rows[..., first:], mode="r"))[:, : p - first]
+        factor = np.zeros((len(rows), p - first, p))
+        factor[..., first:] = upper[..., : p - first]
+        whitener, identity = np.zeros_like(factor.mT), np.eye(p - first)
+        zeros = identity * (factor[..., first:] == 0)  # they leave F huge, where `inv` would raise
+        whitener[:, first:] = np.linalg.inv(np.nan_to_num(factor[..., first:]) + 1e-150 * zeros)
+        return factor, whitener, upper[..., p - first :]
+
+    def _with_ridge(self, penalties: Array) -> Array:
+        """The l2 penalty is more rows."""
+        p, height = self.basis.terms.count, len(self.train)
+        rows = np.zeros((len(penalties), height + p, self.train.shape[1]))
+        ridge = self._metric[:, None] * rounded(self.basis.unshift)
+        rows[:, :height], rows[:, height:, :p] = (
+            self.train,
+            np.sqrt(penalties)[:, None, None] * ridge,
+        )
+        return rows
+
+    def _all_at_once(self, penalties: Array) -> Array:
+        """In whitened coordinates, one step at α = 1 goes from 0 to the targets."""
+        factor, whitener, target = self._factor(self._with_ridge(penalties))
+        noise = rank.noise(self._gram, self.columns)
+        independent = np.square(noise[:, None] * whitener).sum(axis=(1, 2)) < 0.01
+        errors = self._assess(whitener @ target, whitener, np.linalg.norm(factor, axis=1))
+        return np.where(independent, errors, np.nan)
+
+    def _one_by_one(self, penalties: Array) -> Array:
+        """With `fit`'s own care for dependent columns, l1, and penalties that cancel heavily."""
+        (factor,), (whitener,), (target,) = self._factor(self._with_ridge(np.zeros(1)))
+        frame_for = cache(partial(self._frame, factor, whitener))
+        errors = np.full((2, len(penalties)), np.nan)
+        for at, l2 in enumerate(penalties):
+            penalty = Penalty(l2, self.options.l1, self._metric)
+            if not (frame := frame_for(bool(penalty))):
+                continue
+            z = rounded(dot(factor, frame.matrix, 1)).T @ target
+            beta, certain = dot(frame.matrix, z, 1), True
+            if penalty:
+                zero = np.zeros_like(self._gram.cross)
+                origin = Point(0 * z, zero, self.basis.tau(zero))
+                steps, certain = minimise(self.basis, frame, penalty, np.eye(len(z)), z, origin)
+                beta = steps[-1].beta
+            if certain:
+                parts = rounded(beta), rounded(frame.matrix), self._gram.norms
+                errors[:, at, None] = self._assess(*(part[None] for part in parts))
+        return errors
+
+    def _frame(self, factor: Array, whitener: Array, penalised: bool) -> Frame | None:
+        """As `whiten` would give it, unless the table has too few digits."""
+        gram = self._gram
+        noise = rank.noise(gram, () if penalised else self.columns)
+        noise[1:] = np.maximum(noise, TABLE_ERROR * gram.norms)[1:]
+        metric = self._metric if penalised else Penalty.of(gram, 0, 0, standardize=False).metric
+        frame = Frame(whitener, factor, factor @ whitener, 0, 0, np.ones(len(whitener), bool))
+        if least := rank.least_norm(gram, whitener, factor, noise, metric):
+            frame = replace(frame, **least._asdict())
+        cancelling = frame.cancelling(gram)
+        # Far from the basis's centre, independent powers can look dependent.
+        if not cancelling < 1e10 or (least and not gram.centred):
+            return None
+        return replace(frame, cuts=cuts_for(1e-13 / cancelling))
+
+    def _assess(self, beta: Array, whitener: Array, norms: Array) -> Array:
+        """The errors of stacked β (p, k), where first-order bounds on their rounding allow it."""
+        p, size = self.basis.terms.count, np.sqrt(self._gram.targets)
+        tables = (self.train, self.validation)
+        roots = np.stack([np.linalg.norm(t[:, :p] @ beta - t[:, p:], axis=1) for t in tables])
+        condition = np.linalg.norm(norms[..., None] * whitener, axis=(1, 2))[:, None]
+        terms = np.linalg.norm(norms[..., None] * beta, axis=1)
+        slip = EPS * (size + terms + condition * roots[0])
+        leverage = np.linalg.norm(self.validation[:, :p] @ whitener, axis=(1, 2))[:, None]
+        own = EPS * np.linalg.norm(self.validation[:, :p], axis=0) @ abs(beta)
+        slips = np.stack([slip, leverage * slip + own])
+        sound = (slips <= ACCURACY * roots + RESOLUTION * size).all(axis=(0, 2))
+        errors = np.square(roots * self.basis.targets.scale).mean(axis=2)
+        return np.where(sound, errors, np.nan)
