@@ -22,7 +22,7 @@ MAX_CUTS = 3
 
 def namespace(*arrays: Array) -> Any:
     """NumPy, unless one of the arrays belongs to JAX."""
-    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
+    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gdjax.core.losses import Loss, squared
 from gdjax.errors import DataError
-from gdjax.extended import Array, matmul, namespace, rounded
+from gdjax.extended import EPS, Array, matmul, namespace, rounded
 from gdjax.regression.basis import Basis
 from gdjax.regression.survey import SAMPLE_ROWS, choose_basis, drift, survey, survey_all
 from gdjax.regression.terms import Terms
@@ -65,6 +65,18 @@ class Gram:
             sums = np.concatenate([abs(self.square).sum(axis=0), abs(self.cross).sum(axis=0)])
             vanished &= sums > 0
         return bool((squares < 1e200).all() and not vanished.any())
+
+    @property
+    def held(self) -> bool:
+        """Whether a TPU, with 48 bits and float32's range, held the columns to its roundoff."""
+        if self.roundoff == EPS:
+            return True
+        basis, linear = self.basis, np.flatnonzero(self.basis.terms.degrees)
+        centre = np.concatenate([basis.inputs.centre[linear], basis.targets.centre])
+        scale = np.concatenate([basis.inputs.scale[linear], basis.targets.scale])
+        spread = scale * np.append(self.norms[1 : 1 + len(linear)], np.sqrt(self.targets))
+        sizes = np.concatenate([self.norms, np.sqrt(self.targets), spread, [basis.weight_scale]])
+        return bool((sizes > 1e-10).all() and (abs(centre) <= 16 * spread).all())
 
     @property
     def centred(self) -> bool:
@@ -124,7 +136,7 @@ def compress(passes: Passes, terms: Terms, intercept: bool, loss: Loss = squared
 
     if found := survey(sample):
         gram = in_basis(passes, choose_basis(found, terms, intercept, loss is squared))
-        if gram.in_range and gram.centred:
+        if gram.in_range and gram.held and gram.centred:
             return gram
     found = survey_all(passes, loss)
     gram = in_basis(passes.exact, choose_basis(found, terms, intercept, loss is squared))
