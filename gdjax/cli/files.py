@@ -2,7 +2,9 @@
 
 import csv
 import dataclasses
+import os
 import re
+import sys
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,14 @@ from typing import Any
 import jax
 
 from gdjax.cli.arguments import PLOTS, UsageError
-from gdjax.cli.results import as_json, check_outputs, draw, model_of, record, solve
+from gdjax.cli.outputs import as_json, check_outputs
+from gdjax.cli.results import solve
 from gdjax.rows.file import File
 from gdjax.rows.hosts import together
 from gdjax.rows.scan import Table
 
 PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-_DEGREES = re.compile(r"(?:(?P<name>.+?)=)?(?P<low>-?\d{1,3})(?:-(?P<high>\d{1,3}))?(?:,|\Z)", re.S)
+_DEGREES = re.compile(r"(?s)(?:(?P<name>.+?)=)??(?P<low>-?\d+)(?:-(?P<high>\d\d?))?(?:,|\Z)")
 
 
 def estimate(
@@ -38,19 +41,14 @@ def estimate(
     with together(local=False):
         file, target = _problem(files, options)
         check_outputs([save, plot] if leads else [], file.paths())
-    result = solve(task, file, target, [kind], **options)
+    outcome = solve(task, file, target, [kind], **options)
     if not leads:
         return
-    fit = model_of(result)
-    if fit and save:
-        fit.save(save)
-    if json:
-        print(as_json(record(result, summary)))
-    else:
-        shown = [] if result is fit else [result]
-        print(*shown, *([fit.summary() if summary else fit] if fit else []), sep="\n\n")
+    if save:
+        outcome.fit.save(save)
+    print(as_json(outcome.figures(summary)) if json else outcome.text(summary))
     if plot:
-        draw(kind, result, file, target, plot)
+        outcome.draw(kind, plot)
 
 
 def verify(files: list[str] | None = None, **options: Any) -> int:
@@ -58,8 +56,8 @@ def verify(files: list[str] | None = None, **options: Any) -> int:
 
     if files:
         file, target = _problem(files, options)
-        fit = solve("fit", file, target, **options)
-        audit = fit.verify(file, target, weights=options.get("weights"))
+        outcome = solve("fit", file, target, **options)
+        audit = outcome.fit.verify(file, target, weights=outcome.weights)
     elif options:
         raise UsageError("the self-test takes no options: name a FILE to check a fit")
     else:
@@ -110,7 +108,9 @@ def _degrees(texts: list[str]) -> list[Any]:
             if not (item := _DEGREES.match(text, at)):
                 raise UsageError(f"a degree is a whole number or NAME=NUMBER, not {text!r}")
             name, at = item["name"] or name, item.end()
-            low, high = sorted([int(item["low"]), int(item["high"] or item["low"])])
+            low, high = int(item["low"]), int(item["high"] or item["low"])
+            if high < low:
+                raise UsageError(f"a range of degrees must rise, unlike {text!r}")
             choices.setdefault(name, []).extend(range(low, high + 1))
     if None not in choices:
         return [dict(zip(choices, each, strict=True)) for each in product(*choices.values())]
@@ -125,6 +125,9 @@ def _join(coordinator: str | None, processes: int | None, process_id: int | None
         return True
     if not re.fullmatch(r".+:\d+", coordinator or "") or process_id not in range(processes or 0):
         raise UsageError("give --coordinator HOST:PORT, --processes N and a --process-id below N")
+    # JAX's network library writes to the standard output descriptor, which would spoil --json.
+    sys.stdout = os.fdopen(os.dup(1), "w", errors=sys.stdout.errors)
+    os.dup2(2, 1)
     jax.distributed.initialize(
         coordinator,
         processes,

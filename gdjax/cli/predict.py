@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from gdjax.cli.arguments import UsageError
 from gdjax.cli.files import column_names, source
-from gdjax.cli.results import check_outputs
+from gdjax.cli.outputs import check_outputs
 from gdjax.rows.table import text_columns
 from gdjax.saved import load, replacing
 
@@ -85,12 +85,9 @@ def _header(names: list[str]) -> bytes:
 
 
 def _lines(columns: list[Any]) -> bytes:
-    table = pa.table(columns, names=[""] * len(columns))
     alone = len(columns) == 1  # readers skip a blank line, so a lone empty field needs quotes
-    style = pyarrow.csv.WriteOptions(include_header=False)
+    table = pa.table([columns[0].fill_null(np.nan)] if alone else columns, [""] * len(columns))
     pyarrow.csv.write_csv(
-        pa.table({"": columns[0].fill_null(np.nan)}) if alone else table,
-        sink := io.BytesIO(),
-        style,
+        table, sink := io.BytesIO(), pyarrow.csv.WriteOptions(include_header=False)
     )
     return sink.getvalue().replace(b"nan", b'""') if alone else sink.getvalue()

@@ -1,14 +1,9 @@
-"""Running a task, and its result as JSON or as a plot: what commands and configs share."""
+"""What commands and configs share: running a task, and its result as text, figures or a plot."""
 
-import json
-import math
-import os
-import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 import gdjax
 from gdjax.errors import DataError
@@ -21,6 +16,45 @@ FIT_FIELDS = (
     *("loss", "cost", "r2", "steps", "converged", "device"),
 )
 SUMMARY_FIELDS = ("adjusted_r2", "residual_sd", "deviance", "log_likelihood", "aic", "bic")
+SWEEP_FIELDS = ("names", "thetas", "best", "stable_rate", "least_cost")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A fit, sweep or selection, with the rows that its plots need."""
+
+    task: str
+    result: Any
+    X: Any
+    y: Any
+    weights: Any
+
+    @property
+    def fit(self) -> Any:
+        """The fitted model, or None for a sweep."""
+        return self.result if isinstance(self.result, Fit) else getattr(self.result, "fit", None)
+
+    def text(self, summary: bool = False) -> str:
+        parts = [] if self.task == "fit" else [self.result]
+        parts += [self.fit.summary() if summary else self.fit] if self.fit else []
+        return "\n\n".join(map(str, parts))
+
+    def figures(self, summary: bool = False) -> dict[str, Any]:
+        result = self.result
+        if self.task == "sweep":
+            return {name: getattr(result, name) for name in SWEEP_FIELDS} | {"runs": result.table()}
+        figures = {name: getattr(self.fit, name) for name in FIT_FIELDS + SUMMARY_FIELDS * summary}
+        if summary:
+            figures["table"] = self.fit.table()
+        if self.task == "select":
+            figures |= {"degree": result.degree, "l2": result.l2, "scores": result.table()}
+        return figures
+
+    def draw(self, kind: str, path: str | Path) -> None:
+        if whole := {"rates": self.result, "degrees": self.result, "costs": self.fit}.get(kind):
+            write_plot(path, kind, whole)
+        else:
+            write_plot(path, kind, self.fit, self.X, self.y, weights=self.weights)
 
 
 def solve(
@@ -30,7 +64,7 @@ def solve(
     plots: Collection[str] = (),
     delta: float | None = None,
     **options: Any,
-) -> Any:
+) -> Outcome:
     """Call `fit`, `sweep` or `select`, keeping the path of θ if a plot will show it."""
     if delta is not None:
         if options.get("loss") != "huber":
@@ -38,68 +72,15 @@ def solve(
         options["loss"] = gdjax.huber(delta)
     if PATH_PLOTS.intersection(plots):
         options["record_every"] = 1
-    return getattr(gdjax, task)(X, y, **options)
+    return Outcome(task, getattr(gdjax, task)(X, y, **options), X, y, options.get("weights"))
 
 
-def model_of(result: Any) -> Fit | None:
-    return result if isinstance(result, Fit) else getattr(result, "fit", None)
+def write_plot(path: str | Path, kind: str, *arguments: Any, **options: Any) -> None:
+    import matplotlib
 
-
-def record(result: Any, summary: bool = False) -> dict[str, Any]:
-    """The figures of a fit, sweep or selection."""
-    if isinstance(result, Fit):
-        fields = {name: getattr(result, name) for name in FIT_FIELDS + SUMMARY_FIELDS * summary}
-        return fields | ({"table": result.table()} if summary else {})
-    if fit := model_of(result):
-        chosen = {"degree": result.degree, "l2": result.l2, "scores": result.table()}
-        return record(fit, summary) | chosen
-    return {name: getattr(result, name) for name in ("best", "stable_rate")} | result.table()
-
-
-def as_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-
-    def plain(value: Any) -> Any:
-        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        if isinstance(value, dict):
-            return {key: plain(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(each) for each in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(plain(value), indent=indent, allow_nan=False)
-
-
-def draw(kind: str, result: Any, X: Any, y: Any, path: str | Path) -> None:
     from gdjax import plot
 
-    fit = model_of(result)
-    arguments = {"rates": [result], "degrees": [result], "costs": [fit], "landscape": [X, result]}
-    ax = getattr(plot, kind)(*arguments.get(kind, [fit, X, y]))
+    matplotlib.use("agg")  # a file needs no display
+    ax = getattr(plot, kind)(*arguments, **options)
     with replacing(path) as draft:
         plot.save(ax, draft)
-
-
-def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str]) -> None:
-    """Refuse, before any work, an output that cannot be written or would replace an input."""
-    taken = {_identity(path): f"the input {path}" for path in inputs}
-    for name in (name for name in outputs if name is not None):
-        path = Path(os.path.expanduser(name))
-        if other := taken.get(_identity(path)):
-            raise DataError(f"the output {name} would overwrite {other}")
-        taken[_identity(path)] = "another output"
-        if path.is_dir() or name.endswith(os.sep):
-            raise DataError(f"cannot write {name!r}: it is a folder")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise DataError(f"cannot write {name}: it is read-only")
-        if path.is_file() or not path.exists():
-            try:
-                tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
-            except OSError as error:
-                raise DataError(f"cannot write {name}: {error.strerror}") from None
-
-
-def _identity(path: str | Path) -> object:
-    """The same for every name of one file, links included."""
-    path = Path(os.path.expanduser(path))
-    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else os.path.realpath(path)
