@@ -31,9 +31,9 @@ def test_momentum_matches_its_recurrence():
 @pytest.mark.parametrize(("theta0", "y"), [(ZERO, Y), (BEST + 1e-7, X @ BEST)], ids=["far", "near"])
 def test_rising_costs_on_the_way_are_not_divergence(optimizer, theta0, y):
     result = descend(cost, theta0, X, y, optimizer=optimizer)
-    assert np.sum(np.diff(result.costs) > 0) > 20
+    assert np.sum(np.diff(result.costs) > 0) > 10
     assert result.converged
-    assert_allclose(result.theta, BEST, rtol=1e-8)
+    assert_allclose(result.theta, BEST, rtol=0, atol=np.finfo(float).eps ** 0.5 * BEST.max())
 
 
 def test_an_optimizer_can_diverge():

@@ -21,6 +21,7 @@ class Watch(NamedTuple):
     last_cost: Array
     least_slope: Array  # the smallest max|J′| at any check
     least_at: Array  # the step of that check
+    target: Array  # a cost that any check has found further down a valley
 
 
 def ceiling(plan: Plan, inputs: Inputs, start: Point) -> Array:
@@ -44,9 +45,8 @@ def is_flat(first: Any, before: Any, after: Any, tol: Any) -> Any:
 
 def first_watch(start: Point) -> Watch:
     theta = ravel_pytree(start.theta)[0]
-    return Watch(
-        theta, start.cost, theta, start.cost, jnp.full((), jnp.inf, theta.dtype), jnp.int32(0)
-    )
+    no_slope, no_cost = jnp.full((), jnp.inf, theta.dtype), jnp.full_like(start.cost, jnp.inf)
+    return Watch(theta, start.cost, theta, start.cost, no_slope, jnp.int32(0), no_cost)
 
 
 class _Site(NamedTuple):
@@ -87,9 +87,13 @@ def check(
     site = _Site(theta, cost, grad, lambda theta: full_cost(unflatten(theta)), reach, eps)
 
     found = stalled | is_flat(watch.first_cost, before, cost, loose)
-    found = _and(found, lambda: _turns_uphill(site, theta - watch.first_theta))
-    found = _and(found, lambda: _valley_ends(site, ended))
-    return found, Watch(watch.first_theta, watch.first_cost, theta, cost, least_slope, least_at)
+    travel, no = theta - watch.first_theta, jnp.bool(False)
+    found = _if(found, lambda: _turns_uphill(site, travel), no)
+    found, lowest = _if(found, lambda: _valley_ends(site, ended), (no, watch.target))
+    # Rounding hides a valley from a few checks in many, so what one has seen is remembered.
+    target = jnp.fmin(watch.target, lowest)
+    found &= cost <= target + loose * abs(cost) + eps * abs(watch.first_cost)
+    return found, Watch(*watch[:2], theta, cost, least_slope, least_at, target)
 
 
 def _turns_uphill(site: _Site, travel: Array) -> Array:
@@ -112,11 +116,12 @@ def _turns_uphill(site: _Site, travel: Array) -> Array:
     return jnp.all(uphill) & jnp.all(outweighed | unused)
 
 
-def _valley_ends(site: _Site, ended: Array) -> Array:
+def _valley_ends(site: _Site, ended: Array) -> tuple[Array, Array]:
     """Whether Newton's step is within reach or, for a run that has ended, finds no lower J.
 
     In a narrow valley J rises along almost every line, however far off the minimum is. Conjugate
     gradients find the valley's own line. They use differences of J′, as J″ may not exist.
+    Also return the lowest J found beyond reach.
     """
     theta, cost, grad, cost_at, reach, eps = site
     span, unit = jnp.maximum(eps ** (1 / 3) * largest(theta), reach), largest(grad)
@@ -128,20 +133,23 @@ def _valley_ends(site: _Site, ended: Array) -> Array:
     newton = span * cg(curvature_times, -grad / unit, tol=eps, maxiter=20)[0]
     # Rounding can give a very small curvature the wrong size or sign, so try several lengths.
     length = largest(newton)
-    shares = (reach / length) ** jnp.array([0, 1 / 3, 2 / 3], theta.dtype)
+    furthest = jnp.minimum(length, span / eps ** (2 / 3))  # beyond it, J itself is too noisy
+    shares = furthest / length * (reach / furthest) ** jnp.array([0, 1 / 3, 2 / 3], theta.dtype)
     costs = lax.map(lambda share: cost_at(theta + share * newton), jnp.append(shares, -shares))
-    no_lower = jnp.isfinite(length) & ~jnp.any(costs < cost - 16 * eps * abs(cost))
-    return (unit == 0) | (length <= reach) | (ended & no_lower)
+    costs += 8 * eps * abs(cost) * (jnp.tile(shares, 2) * length / span * eps ** (1 / 3))  # noise
+    lowest = jnp.min(costs, where=(length > reach) & (costs < cost), initial=jnp.inf)
+    no_lower = jnp.isfinite(length) & (lowest >= cost - 16 * eps * abs(cost))
+    return (unit == 0) | (length <= reach) | (ended & no_lower), lowest
 
 
 def largest(vector: Array) -> Array:
     return jnp.max(abs(vector))
 
 
-def _and(needed: Array, test: Callable[[], Array]) -> Array:
-    """needed & test(), skipping the test where possible."""
-    passed: Array = lax.cond(in_any_lane(needed), test, lambda: jnp.bool(False))
-    return needed & passed
+def _if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+    """`lax.cond`, but skipping the work under `vmap` too if no member needs it."""
+    computed = lax.cond(in_any_lane(needed), compute, lambda: otherwise)
+    return jax.tree.map(lambda a, b: jnp.where(needed, a, b), computed, otherwise)
 
 
 @jax.custom_batching.custom_vmap
