@@ -47,7 +47,11 @@ class Passes:
         return block
 
     def read(self) -> Iterator[Block]:
-        """This host's blocks, as the source gives them."""
+        """This host's rows, as NumPy blocks."""
+        return chain.from_iterable(map(shards.on_host, self._blocks()))
+
+    def _blocks(self) -> Iterator[Block]:
+        """This host's blocks, wherever they lie."""
         if self.first is None:
             return iter(())
         return self._opened.pop() if self._opened else self.rows.read()
@@ -112,7 +116,7 @@ class Passes:
         bound = _bound(work, **static)
         if self.placement:
             height = self._device_height(precise=bool(static.get("cuts")))
-            sums = on_device.sum_blocks(bound, self.read(), args, height, self.placement)
+            sums = on_device.sum_blocks(bound, self._blocks(), args, height, self.placement)
         else:
             sums = self._on_threads(lambda pieces: reduce(add, (bound(p, *args) for p in pieces)))
         shares = self.gather(_pairwise(sums), (args, repr(static)))
@@ -138,8 +142,7 @@ class Passes:
             with np.errstate(all="ignore"):  # callers look for what is not finite
                 return task(rows.pieces(self._height))
 
-        blocks = chain.from_iterable(map(shards.on_host, self.read()))
-        tasks = (rows for block in blocks for rows in block.pieces(TASK_BLOCKS * self._height))
+        tasks = (rows for block in self.read() for rows in block.pieces(TASK_BLOCKS * self._height))
         return in_threads(run, tasks)
 
 
