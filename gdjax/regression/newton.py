@@ -68,10 +68,34 @@ class Walk(NamedTuple):
         scale = max(slopes, min(whole, self.unit), min(self.unit, 1) / 1000)
         return float(max(length - 8 * EPS * whole, 0) / scale)
 
+    def within(self, radius: float, point: Point, gradient: Array, curvature: Curvature) -> Point:
+        """The model's minimum at about this distance, by adding to the curvature."""
+        damping = float(np.linalg.norm(gradient)) / radius or 1.0
+        too_little, too_much = 0.0, math.inf
+        for _ in range(40):
+            trial, length, _ = self.step(point, gradient, curvature.damped(damping))
+            if radius / 2 <= length <= radius:
+                break
+            if length > radius:
+                too_little, damping = damping, damping * max(4, length / radius)
+            else:
+                too_much, damping = damping, damping * max(1e-6, length / radius) / 4
+            if too_little and too_much < math.inf:
+                damping = math.sqrt(too_little * too_much)
+        return trial
+
+    def forecast(self, point: Point, trial: Point, gradient: Array, hessian: Array) -> float:
+        """The change in cost that the quadratic model expects."""
+        move = trial.z - point.z
+        smooth = np.vdot(gradient + hessian @ move / 2, move)
+        return float(smooth) + self.penalty.change(point.tau, trial.tau)
+
     def change(self, point: Point, trial: Point, before: Measure, after: Measure) -> float:
         """Of the cost. Near the minimum it is lost in rounding, but the gradients still show it."""
+        if not after.finite:
+            return math.inf
         change = self.cost(trial, after) - self.cost(point, before)
-        if abs(change) > 1e-9 * abs(self.cost(point, before)):
+        if abs(change) > 1e-10 * abs(self.cost(point, before)):
             return change
         slope = (before.gradient + after.gradient) / 2
         return float(np.vdot(slope, trial.z - point.z)) + self.penalty.change(point.tau, trial.tau)
@@ -81,39 +105,40 @@ class Walk(NamedTuple):
         course, costs = [point], [self.cost(point, measure)]
         radius, last = 4 * max(float(np.linalg.norm(point.z)), self.unit), math.inf
         for number in range(STEP_LIMIT):
-            fresh, pull = measure.hessian is not None, float(np.linalg.norm(measure.gradient))
+            fresh, gradient = measure.hessian is not None, measure.gradient
             hessian = hessian if measure.hessian is None else measure.hessian
-            curvature = Curvature.of(hessian, 1e-12 * pull / radius or 1)
-            trial, length, certain = self.step(point, measure.gradient, curvature.upper)
+            curvature = Curvature.of(hessian, 1e-12 * float(np.linalg.norm(gradient)) / radius or 1)
+            trial, length, certain = self.step(point, gradient, curvature.upper)
             trusted = fresh and certain and (curvature.condition < 1e13 or bool(self.penalty))
             error = self.relative(length, point) if trusted else math.inf
             if error <= self.tol:
-                fall = np.vdot(measure.gradient, trial.z - point.z) / (1 if self.penalty else 2)
-                cost = self.cost(trial, measure) + float(fall)
+                cost = costs[-1] + self.forecast(point, trial, gradient, hessian)
                 return Outcome([*course, trial], [*costs, cost], measure, curvature, error**2)
-            slow = length > last / 3
+            rate, last = length / last if number else 0.1, length
+            slow = rate > 1 / 3 or length > radius
             if slow and number >= 6 and number % 3 == 0:
                 endless = self.endless(point, trial)
                 if endless is not None:
                     return Outcome(course, costs, measure, curvature, math.inf, endless)
+            if length > radius:
+                trial = self.within(radius, point, gradient, curvature)
+                length = float(np.linalg.norm(trial.z - point.z))
 
-            rate, last = length / last if number else 0.1, length
-            damping = (pull / radius or 1e-12) / 16
-            while length > radius:
-                trial, length, _ = self.step(point, measure.gradient, curvature.damped(damping))
-                damping, slow = 4 * damping, True
             closing = self.relative(rate * length, point) <= self.tol
             after = self.surface.measure(trial.beta, not self.thrifty or slow or closing)
-            if after.finite and self.change(point, trial, measure, after) < 0:
-                point, measure, radius = trial, after, max(radius / 2, 3 * length)
+            change = self.change(point, trial, measure, after)
+            if change < 0:
+                as_forecast = change < self.forecast(point, trial, gradient, hessian) / 4
+                radius = max(radius, 2 * length) if as_forecast else length
+                point, measure = trial, after
                 course.append(point)
                 costs.append(self.cost(point, measure))
             elif not fresh:
                 measure = self.surface.measure(point.beta, True)
-                if not measure.finite:
-                    break
-            elif error < 1e-8 or self.relative(radius := length / 4, point) < 1e-13:
+            elif error < 1e-8 or self.relative(radius := length / 3, point) < 1e-13:
                 break  # only rounding, or a kink, is left
+            if not measure.finite:
+                break
         return Outcome(course, costs, measure, curvature, error)
 
     def endless(self, point: Point, trial: Point) -> Array | None:
