@@ -1,8 +1,8 @@
 """Descent on a whitened table, and the record of where a solver has been."""
 
-import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from gdjax.core.cost import cost
@@ -27,8 +27,11 @@ def whitened_descent(rows: Array, target: Array, start: Array | None = None) -> 
     start = np.zeros((rows.shape[1], target.shape[1])) if start is None else start
     if not start.size:
         return np.stack([start] * 3)
-    root = math.sqrt(len(rows))  # `cost` takes a mean over the rows
     with float64_on():
-        data = (root * rows, root * target)
-        descent = run(cost, start, data, learning_rate=1.0, steps=2, record_every=1)
-    return np.asarray(descent.path)
+        return np.asarray(_two_steps(rows, target, start))
+
+
+@jax.jit
+def _two_steps(rows: Array, target: Array, start: Array) -> Array:
+    rate = float(len(rows))  # `cost` takes a mean over the rows
+    return run(cost, start, (rows, target), learning_rate=rate, steps=2, record_every=1).path
