@@ -16,6 +16,7 @@ from gdjax.core.losses import Loss
 from gdjax.extended import Array, rounded
 from gdjax.regression.minimum import squared_minimum
 from gdjax.regression.options import Options
+from gdjax.regression.problem import width_of
 from gdjax.regression.result import Fit
 from gdjax.regression.survey import survey_all
 from gdjax.regression.terms import Terms
@@ -37,8 +38,7 @@ def verify_fit(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> Audit
     """
     with together(False) as gather, np.errstate(all="ignore"):
         rows = rows_of(fit, X, y, weights)
-        width = max(len(fit.theta), len(rows.names)) + len(rows.targets)
-        passes = Passes(rows, width, None, gather)
+        passes = Passes(rows, width_of(rows, fit.model.basis.terms), None, gather)
         if not passes.placement and fit.device != "cpu":
             used = [each for each in jax.local_devices() if fit.device.endswith(each.device_kind)]
             passes = replace(passes, devices=used)

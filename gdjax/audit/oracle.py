@@ -129,9 +129,9 @@ class Oracle:
         shares = weights.astype(float) / self.survey.weight
         return block, terms, block.y.astype(float) / self.target_scales, shares
 
-    def rounding_of_h(self, terms: Floats, theta: Floats) -> Floats:
+    def rounding_of_h(self, terms: Floats, theta: Floats) -> Any:
         errors = (self.noise[:, None] + (len(theta) + 4) * EPSILON / 2) * abs(theta)
-        return abs(terms) @ errors
+        return np.abs(terms) @ errors
 
     def at(self, theta: Floats, *, minimise: bool) -> "Measure":
         """One pass. With `minimise`, centre the terms if the model allows, and sum the Hessian."""

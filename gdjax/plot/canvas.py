@@ -19,9 +19,9 @@ LONGEST_NAME = 40
 MOST_MARKERS = 200
 
 
-def axes(ax: Axes | None, projection: str | None = None) -> Any:
+def axes(ax: Axes | None, projection: str | None = None) -> Axes:
     if ax is None:
-        return pyplot.subplots(layout="constrained", subplot_kw={"projection": projection})[1]
+        return pyplot.figure(layout="constrained").add_subplot(projection=projection)
     if projection and ax.name != projection:
         raise DataError(f"this plot needs axes made with projection={projection!r}")
     return ax
@@ -34,8 +34,9 @@ def label(ax: Any, *names: str) -> None:
         getattr(ax, f"set_{letter}label")(name, parse_math=False, usetex=False)
 
 
-def legend(ax: Any, **options: Any) -> None:
-    ax.legend(**{"loc": "best", "fontsize": "small"} | options)
+def legend(ax: Any, title: str | None = None) -> Any:
+    # Left to its default, "best" warns whenever there are many points.
+    return ax.legend(loc="best", title=title, fontsize="small", title_fontsize="small")
 
 
 def position(chosen: Name, names: Sequence[str], kind: str) -> int:

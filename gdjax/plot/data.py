@@ -50,7 +50,7 @@ def fit(
             ax.fill_between(x + origin, *band, **style)
         _keep_in_view(ax, rows.points[1], np.concatenate([curve, *band]))
         label(ax, columns[0].name, name)
-    legend(ax)
+    legend(ax).set_zorder(0)  # it must not cover a row
     return ax
 
 
@@ -97,7 +97,7 @@ def _scatter(ax: Axes, rows: Cloud) -> Axes:
 def _use_dates(ax: Axes) -> float:
     """Returns Matplotlib's number for the day that a fit counts from."""
     days: Any = dates
-    locator = days.AutoDateLocator()
+    locator = days.AutoDateLocator(minticks=3, maxticks=8)
     ax.xaxis.axis_date()
     ax.xaxis.set(major_locator=locator, major_formatter=days.ConciseDateFormatter(locator))
     return float(days.date2num(np.datetime64("1970-01-01")))

@@ -8,6 +8,7 @@ import numpy as np
 from gdjax.audit.source import rows_of
 from gdjax.errors import DataError
 from gdjax.extended import Array
+from gdjax.regression.problem import width_of
 from gdjax.regression.result import Fit
 from gdjax.regression.survey import first_fault
 from gdjax.rows.block import Block
@@ -25,7 +26,7 @@ class Reader:
     def __init__(self, fit: Fit, X: Any, y: Any, weights: Any) -> None:
         rows = rows_of(fit, X, y, weights)
         self.model = fit.model
-        self.passes = Passes(rows, max(len(fit.theta), len(rows.names)) + len(rows.targets), [])
+        self.passes = Passes(rows, width_of(rows, fit.model.basis.terms), devices=[])
 
     def linear(self, block: Block) -> Array:
         """h, (b, k)."""

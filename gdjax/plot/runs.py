@@ -37,12 +37,13 @@ def rates(sweep: "Sweep", *, ax: Axes | None = None) -> Axes:
     """J − J* against the step for each learning rate: too small, right and too large."""
     excess, order = _drawable(sweep.excess), np.argsort(sweep.learning_rates)
     named = order[np.linspace(0, len(order) - 1, MOST_NAMED).round().astype(int)]
+    reds = iter(colormaps["Reds"](np.linspace(0.6, 1, sweep.diverged.sum())))
     ax = axes(ax)
     for at, shade in zip(order, np.linspace(0.85, 0.15, len(order)), strict=True):
         rate, name = sweep.learning_rates[at], f"α = {sweep.learning_rates[at]:.3g}"
         style: dict[str, Any] = {"color": colormaps["viridis"](shade)}
         if sweep.diverged[at]:
-            name, style = f"{name}, diverges", {"color": MODEL, "linestyle": "--"}
+            name, style = f"{name}, diverges", {"color": next(reds), "linestyle": "--"}
         elif rate == sweep.best:
             name, style = f"{name}, best", {"color": "black", "linewidth": 2.5}
         ax.plot(excess[at], label=name if at in named or rate == sweep.best else None, **style)
@@ -52,7 +53,7 @@ def rates(sweep: "Sweep", *, ax: Axes | None = None) -> Axes:
         lowest, highest = excess[excess > 0].min(), np.nanmax(excess)
         ax.set_ylim(max(lowest, start * 1e-30) / 3, min(highest, start * 1e4) * 3)
     limit = None if np.isnan(sweep.stable_rate) else f"stable below {sweep.stable_rate:.3g}"
-    legend(ax, title=limit, title_fontsize="small")
+    legend(ax, limit)
     return ax
 
 
@@ -99,13 +100,14 @@ def landscape(
 
     def heights(points: Array) -> Array:
         def at(point: Array) -> Any:
-            return cost(structure.unflatten([point.reshape(shape)]), *data)
+            return cost(jax.tree.unflatten(structure, [point.reshape(shape)]), *data)
 
         with float64_on():
             return _drawable(jax.lax.map(at, points)).ravel()
 
     # A run that diverged would squeeze the rest of the picture into a point.
-    seen = np.concatenate([path[:3] if diverged else path for path, diverged in runs])
+    shown = 3 if all(diverged for _, diverged in runs) else 1
+    seen = np.concatenate([path[:shown] if diverged else path for path, diverged in runs])
     margin = 0.08 * np.ptp(seen) or max(abs(seen[0]), 1)
     x = np.linspace(seen.min() - margin, seen.max() + margin, 501)
     ax = axes(ax)

@@ -41,7 +41,8 @@ class _Scene(NamedTuple):
         notes += [f"curvature from {len(self.cost.sample):,} rows"] * self.cost.estimated
         if notes:
             ax.set_title("; ".join(notes), fontsize="medium")
-        ax.locator_params(nbins=6)
+        ax.locator_params(nbins=5)
+        ax.ticklabel_format(scilimits=(-3, 4))
         legend(ax)
         finished: Axes = ax
         return finished
@@ -82,7 +83,7 @@ def contour(
     # Even steps in the square root space a quadratic's contours evenly.
     levels = np.unique(low + (high - low) * np.linspace(0.04, 1, 11) ** 2)
     ax = axes(ax)
-    lines = ax.contour(*mesh, J, levels, colors=ROWS, linewidths=0.8)
+    lines = ax.contour(*mesh, J, levels, colors=ROWS, linewidths=0.8, linestyles="solid")
     digits = int(np.clip(2 + np.log10(abs(levels).max() / np.diff([low, *levels]).max()), 3, 17))
     ax.clabel(lines, levels[2::2], fmt=f"J = %.{digits}g", fontsize="x-small")
     return scene.finish(ax, heights=False)
@@ -100,11 +101,12 @@ def bowl(
 ) -> Axes:
     """`contour` as a surface in three dimensions."""
     scene = _scene(fit, Reader(fit, X, y, weights), 2, parameters, target)
-    space = axes(ax, "3d")
+    space: Any = axes(ax, "3d")
     space.computed_zorder = False  # or the surface would cover the path
     space.plot_surface(*scene.grid(49), cmap="viridis", alpha=0.6, linewidth=0)
     space.view_init(elev=35, azim=-60 if scene.cost.hessian[0, 1] >= 0 else -150)
     space.set_box_aspect(None, zoom=0.9)
+    space.xaxis.labelpad = space.yaxis.labelpad = 10
     return scene.finish(space, heights=True)
 
 
@@ -136,7 +138,9 @@ def _view(fit: Fit, cost: Slice, path: Array | None) -> tuple[Array, Array]:
     points = np.vstack([cost.theta, cost.theta if path is None else path])
     reach = 1.15 * abs(points - centre).max(axis=0)
 
-    rise = max(abs(fit.costs[0] - fit.cost), fit.cost * (fit.loss != "poisson")) or 1.0
+    # The contour is where J is half as large again, unless J has no natural zero or is near it.
+    fall = abs(fit.costs[0] - fit.cost)
+    rise = (fall / 10 if fit.loss == "poisson" else max(abs(fit.cost), fall / 1e6)) or 1.0
     if path is None:
         least = np.sqrt(rise * abs(inverse.diagonal()))
     else:
