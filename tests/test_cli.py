@@ -336,7 +336,9 @@ def test_commands_import_only_what_they_need(words, unwanted):
 def test_a_closed_pipe_or_an_interrupt_is_one_line(cause, status):
     gdjax.fit([0, 1, 2], [1, 3, 4]).save("model.json")
     Path("long.csv").write_text("x,z\n" + "0.1,0\n" * 200_000)
-    command = [*GDJAX, "predict", "model.json", "long.csv"]
+    # A test run in the background would pass on its deafness to interrupts.
+    script = "import signal as s; s.signal(s.SIGINT, s.default_int_handler); import gdjax.__main__"
+    command = [sys.executable, "-c", script, "predict", "model.json", "long.csv"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"prediction\n"
         if cause == "closed":

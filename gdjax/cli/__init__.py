@@ -1,12 +1,14 @@
 """The `gdjax` command. Nothing heavy is imported until the arguments are known to be good."""
 
+import gc
 import io
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from gdjax.cli.arguments import UsageError, parse
 from gdjax.display import printable
@@ -21,14 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             options = parse(arguments)
-            module, function = options.pop("handler").split(".")
-            status = getattr(import_module(f"gdjax.cli.{module}"), function)(**options)
-            sys.stdout.flush()
+            status = _imported(options.pop("handler"))(**options)
+            print(end="", flush=True)
             return status or 0
     except UsageError as error:
         return _fail(error, 2)
-    except KeyboardInterrupt:
-        return _fail("interrupted", 130)
     except BrokenPipeError:
         return _fail("the output was closed before it was complete", 141)
     except OSError as error:
@@ -37,11 +36,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"out of memory. {error}", 1)
     except (DataError, DivergenceError) as error:
         return _fail(error, 1)
+    except KeyboardInterrupt:
+        pass
+    gc.collect()  # closes the abandoned pass, whose progress bar has hidden the cursor
+    _interrupted()
+
+
+def _imported(handler: str) -> Any:
+    module, function = handler.split(".")
+    usual = signal.signal(signal.SIGINT, _interrupted)  # or a loading extension hides it
+    gc.disable()  # searching JAX's many lasting objects for garbage would slow start and exit
+    try:
+        return getattr(import_module(f"gdjax.cli.{module}"), function)
+    finally:
+        gc.freeze()
+        gc.enable()
+        signal.signal(signal.SIGINT, usual)
+
+
+def _interrupted(*details: Any) -> NoReturn:
+    """End at once: an orderly exit can crash while JAX's threads are still compiling."""
+    os._exit(_fail("interrupted", 130))
 
 
 def _fail(reason: object, status: int) -> int:
     try:
-        sys.stdout.flush()
+        print(end="", flush=True)
     except OSError:  # or Python would try again at exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     _tell("error", reason)

@@ -15,10 +15,10 @@ from msgspec.structs import asdict, fields
 
 from gdjax.cli.arguments import PLOTS
 from gdjax.errors import DataError, suggestion
+from gdjax.regression.terms import MAX_TERMS
 from gdjax.rows.file import File
 
 Name = Annotated[str, Meta(pattern=r"\A\w[\w-]{0,99}\Z")]  # it names a folder
-Count = Annotated[int, Meta(ge=1)]
 Numbers = Annotated[list[float], Meta(min_length=1)]
 Columns = str | int | list[str | int]
 Degree = int | dict[str, int]
@@ -53,9 +53,9 @@ class Points(_Table):
 class Generator(_Table):
     """y = θ·(1, x₁ … xₙ, x₁² … xₙ², …) + noise, with each x uniform on the interval."""
 
-    rows: Count
+    rows: Annotated[int, Meta(ge=1)]
     theta: Numbers
-    inputs: Count = 1
+    inputs: Annotated[int, Meta(ge=1, le=MAX_TERMS)] = 1
     noise: Annotated[float, Meta(ge=0)] = 0.1
     interval: tuple[float, float] = (-1.0, 1.0)
 

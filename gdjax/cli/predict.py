@@ -4,7 +4,6 @@ import csv
 import io
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
 from itertools import chain
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from gdjax.cli.arguments import UsageError
 from gdjax.cli.files import column_names, source
 from gdjax.cli.outputs import check_outputs
 from gdjax.rows.table import text_columns
+from gdjax.rows.threads import in_threads
 from gdjax.saved import load, replacing
 
 FORMULA = r"^(\s*[=+\-@]|[\t\r\n])"
@@ -44,13 +44,14 @@ def predict(
 
     blocks = fit.predict_blocks(file, interval, 0.95 if level is None else level, unseen)
     tables = map(_numbers, blocks)
-    chunks = map(_lines, _beside(text_columns(file, kept), tables) if kept else tables)
+    chunks = in_threads(_lines, _beside(text_columns(file, kept), tables) if kept else tables)
     first = next(chunks, b"")  # most faults show here, before anything is written
-    with ExitStack() as stack:
-        sink = sys.stdout.buffer
-        if output:
-            sink = stack.enter_context(stack.enter_context(replacing(output)).open("wb"))
-        sink.writelines(chain([_header(kept + names), first], chunks))
+    lines = chain([_header(kept + names), first], chunks)
+    if output is None:
+        sys.stdout.buffer.writelines(lines)
+    else:
+        with replacing(output) as draft, draft.open("wb") as sink:
+            sink.writelines(lines)
 
 
 def _numbers(block: Any) -> list[Any]:
@@ -69,6 +70,7 @@ def _beside(texts: Iterator[Any], tables: Iterator[list[Any]]) -> Iterator[list[
             waiting = pa.concat_tables([waiting, more]) if len(waiting) else more
         yield [*map(_inert, waiting.slice(0, rows).columns), *numbers]
         waiting = waiting.slice(rows)
+    next(texts, None)  # ends its pass, which checks the names and that the files did not change
 
 
 def _inert(text: Any) -> Any:
