@@ -42,7 +42,7 @@ class Folds:
 
     def _read(self) -> Iterator[Block]:
         """The first pass also counts, in each group, the rows and those of each level."""
-        blocks = self._deal(jax.tree.map(np.asarray, block) for block in self._source.read())
+        blocks = self._deal(self._source.read())
         if self._counts is not None:
             yield from blocks
             return

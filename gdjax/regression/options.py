@@ -23,7 +23,7 @@ def listed(name: str, values: Any) -> list[Any]:
     found = [values] if lone else list(values)
     if not found or any(value is None for value in found):
         raise DataError(f"{name} must list one value or more, not {values!r:.80}")
-    return found
+    return [value.item() if isinstance(value, np.generic) else value for value in found]
 
 
 @dataclass(frozen=True)

@@ -187,7 +187,6 @@ def _best(validation: Validation, means: Floats) -> tuple[int, int]:
         raise failures[0]
     if failures:
         warn(f"{len(failures)} fits failed, and score inf: {failures[0]}", ConvergenceWarning)
-    slack = TIE * abs(least) + validation.floor * (2 * np.sqrt(abs(least)) + validation.floor)
-    tied = np.argwhere(means <= least + slack).tolist()
+    tied = np.argwhere(means <= max(least + TIE * abs(least), np.square(validation.floor))).tolist()
     i, j = min(tied, key=lambda at: (validation.models[at[0]].count, -validation.penalties[at[1]]))
     return i, j

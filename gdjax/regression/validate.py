@@ -46,8 +46,9 @@ class Validation:
             survey_all(folds.passes, options.row_loss)  # names a bad row by its true number
         if not (folds.training_rows * folds.validation_rows).any():
             raise DataError("no fold has a row to validate on whose categories were trained on")
-        for model, l2, fold in np.argwhere(np.isnan(errors[0]) & (folds.validation_rows > 0)):
-            errors[:, model, l2, fold] = self._by_fitting(self.models[model], l2, int(fold))
+        missing = np.isnan(errors[0]) & (folds.validation_rows > 0)
+        for model, l2, fold in np.argwhere(missing).tolist():
+            errors[:, model, l2, fold] = self._by_fitting(self.models[model], l2, fold)
         return errors
 
     def _from_tables(self, models: list[Terms], crossed: bool) -> Array:
@@ -97,6 +98,8 @@ class Validation:
         try:
             model = fit_model(training, self.folds.terms(fold, terms), options)
         except (DataError, DivergenceError) as error:
+            if type(error) not in (DataError, DivergenceError):  # another host has stopped
+                raise
             self.failures.append(error)
             return np.inf, np.inf
         return _error(model, training), _error(model, self.folds.validation(fold))

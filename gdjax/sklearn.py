@@ -1,0 +1,114 @@
+"""`fit` as a scikit-learn estimator."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from gdjax.core.losses import RowLoss
+from gdjax.errors import DataError
+from gdjax.regression.fit import fit
+from gdjax.regression.result import Floats
+from gdjax.regression.terms import Degree
+from gdjax.rows.frames import is_frame
+
+
+class GDRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Linear and polynomial regression by gradient descent. The parameters are `gdjax.fit`'s.
+
+    Attributes:
+        coef_: θ without the intercept, (terms,) or (targets, terms).
+        intercept_: a number or (targets,); 0.0 for a model with none.
+        n_iter_: the steps taken.
+        fit_: the whole `Fit`, with the names of the terms and their standard errors.
+    """
+
+    def __init__(
+        self,
+        *,
+        degree: Degree = 1,
+        intercept: bool = True,
+        categorical: Any = None,
+        loss: str | RowLoss = "squared",
+        l2: float = 0.0,
+        l1: float = 0.0,
+        standardize: bool = False,
+        cov: str = "classical",
+        learning_rate: float | None = None,
+        steps: int | None = None,
+        tol: float | None = None,
+        theta0: Any = None,
+        optimizer: Any = None,
+        batch_size: int | None = None,
+        seed: int = 0,
+        record_every: int | None = None,
+        device: Any = None,
+    ) -> None:
+        self.degree = degree
+        self.intercept = intercept
+        self.categorical = categorical
+        self.loss = loss
+        self.l2 = l2
+        self.l1 = l1
+        self.standardize = standardize
+        self.cov = cov
+        self.learning_rate = learning_rate
+        self.steps = steps
+        self.tol = tol
+        self.theta0 = theta0
+        self.optimizer = optimizer
+        self.batch_size = batch_size
+        self.seed = seed
+        self.record_every = record_every
+        self.device = device
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """A frame with named columns is read in place, and may hold text and dates."""
+        options = self.get_params(deep=False)
+        validate_data(self, X, y, skip_check_array=True)
+        if self._by_name(X):
+            options["features"] = list(self.feature_names_in_)
+        else:
+            X = self._as_array(X)
+        y = check_array(y, ensure_2d=False, input_name="y", estimator=self)
+        if sample_weight is not None:
+            given = np.full(len(y), sample_weight) if np.isscalar(sample_weight) else sample_weight
+            sample_weight = check_array(given, ensure_2d=False, input_name="sample_weight")
+            if not sample_weight.any():
+                raise DataError("every sample weight is zero, so there are no rows to fit")
+        result = fit(X, y, weights=sample_weight, **options)
+        _refuse_gaps(result.left_out)
+        self.fit_, self.n_iter_ = result, result.steps
+        self.coef_ = result.theta[int(result.intercept) :].T.copy()
+        self.intercept_ = result.theta[0].copy() if result.intercept else 0.0
+        return self
+
+    def predict(self, X: Any) -> Floats:
+        """The mean response: for the logistic loss, a probability."""
+        check_is_fitted(self, "fit_")
+        by_name = self._by_name(X)
+        rows = X if by_name else self._as_array(X)
+        validate_data(self, X if is_frame(X) else rows, skip_check_array=True, reset=False)
+        predictions: Floats = self.fit_.predict(rows)
+        if by_name:
+            _refuse_gaps(int(np.isnan(predictions).reshape(len(predictions), -1)[:, 0].sum()))
+        return predictions
+
+    def _by_name(self, X: Any) -> bool:
+        return is_frame(X) and hasattr(self, "feature_names_in_")
+
+    def _as_array(self, X: Any) -> Any:
+        """gdjax finds what is not finite in its own pass."""
+        return check_array(X, ensure_all_finite=False, input_name="X", estimator=self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self.loss == "squared"
+        return tags
+
+
+def _refuse_gaps(rows: int) -> None:
+    """scikit-learn's estimators leave no row out, where `gdjax.fit` on a frame would."""
+    if rows:
+        raise DataError(f"X has NaN or a missing value in {rows:,} rows: impute or drop them first")

@@ -1,0 +1,176 @@
+import pickle
+from fractions import Fraction
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import with_ones
+
+import gdjax
+from gdjax.regression import lanes
+
+RATES = [0.01, 0.1, 0.3]
+
+
+def problem(seed=0, rows=60):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, 3)) + 0.3
+    return X, 1 + X @ [2, 0, -1] + rng.normal(size=rows)
+
+
+def plain_path(X, y, rate, steps):
+    path = [np.zeros(X.shape[1])]
+    for _ in range(steps):
+        path.append(path[-1] - rate * X.T @ (X @ path[-1] - y) / len(y))
+    return np.array(path)
+
+
+@pytest.fixture
+def short_stretches(monkeypatch):
+    monkeypatch.setattr(lanes, "STRETCH_CELLS", 7 * 4 * len(RATES))
+
+
+def test_runs_equal_a_plain_loop_beside_diverging_ones():
+    X, y = problem()
+    A = with_ones(X)
+    limit = 2 / np.linalg.eigvalsh(A.T @ A / len(y)).max()
+    rates = [0.01, 1e30, 0.5 * limit, 1.001 * limit]
+    result = gdjax.sweep(X, y, rates, 20)
+    assert result.diverged.tolist() == [False, True, False, True]
+    assert result.stable_rate == pytest.approx(limit, rel=1e-12)
+    assert result.best == rates[2]
+    assert result.costs[1, -1] == result.excess[1, -1] == np.inf
+    least = np.linalg.lstsq(A, y)[1][0] / (2 * len(y))
+    for i in (0, 2, 3):
+        path = plain_path(A, y, rates[i], 20)
+        costs = np.square(path @ A.T - y).mean(axis=1) / 2
+        assert_allclose(result.thetas[i], path[-1], rtol=1e-11)
+        assert_allclose(result.costs[i], costs, rtol=1e-12)
+        assert_allclose(result.excess[i], costs - least, rtol=1e-9, atol=1e-14)
+
+
+def test_excess_follows_exact_arithmetic_far_below_the_rounding_of_the_cost():
+    x, y = [1, 2, 3, 4, 5], [1, 2, 1.3, 3.75, 2.25]
+    result = gdjax.sweep(x, y, [1 / 16], 40, intercept=False)
+    best = sum(a * Fraction(b) for a, b in zip(x, y, strict=True)) / 55
+    exact = [float(11 * (best * Fraction(5, 16) ** k) ** 2 / 2) for k in range(41)]
+    assert exact[24] < 1e-23
+    assert_allclose(result.excess[0, :25], exact[:25], rtol=1e-3)
+    assert result.excess[0, -1] < 1e-30
+
+
+@pytest.mark.usefixtures("short_stretches")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"l2": 0.3, "l1": 0.2, "standardize": True, "theta0": [1, 2, 3, 4], "record_every": 4},
+        {"batch_size": 16, "seed": 3, "weights": np.arange(60.0)},
+        {"loss": "huber", "l2": 0.1},
+        {"loss": "huber", "batch_size": 16, "record_every": 3},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_each_run_equals_the_single_fit(options):
+    X, y = problem()
+    result = gdjax.sweep(X, y, RATES, 25, **options)
+    for i, rate in enumerate(RATES):
+        single = gdjax.fit(X, y, learning_rate=rate, steps=25, **options)
+        assert_allclose(result.thetas[i], single.theta, rtol=1e-11)
+        assert_allclose(result.costs[i], single.costs, rtol=1e-11)
+        assert result.least_cost + result.excess[i, -1] == pytest.approx(single.cost, rel=1e-11)
+        if "record_every" in options:
+            assert_allclose(result.paths[i], single.path, rtol=1e-11)
+    assert result.names == single.names
+
+
+@pytest.mark.usefixtures("short_stretches")
+@pytest.mark.filterwarnings("ignore::gdjax.ConvergenceWarning")
+def test_tol_stops_each_run_where_the_single_fit_stops():
+    X, y = problem()
+    result = gdjax.sweep(X, y, RATES, 200, tol=1e-6)
+    assert len(set(result.steps)) == 3
+    for i, rate in enumerate(RATES):
+        single = gdjax.fit(X, y, learning_rate=rate, steps=200, tol=1e-6)
+        assert result.steps[i] == single.steps
+        assert_allclose(result.thetas[i], single.theta, rtol=1e-11)
+        assert_allclose(result.costs[i], np.pad(single.costs, (0, 200 - single.steps), "edge"))
+
+
+def test_an_optimizer_is_made_for_each_rate():
+    X, y = problem()
+    result = gdjax.sweep(X, y, [0.1, 3.0], 30, optimizer=optax.adam)
+    single = gdjax.fit(X, y, optimizer=optax.adam(3.0), steps=30)
+    assert_allclose(result.thetas[1], single.theta, rtol=1e-10)
+    assert not result.diverged.any()
+
+
+@pytest.mark.parametrize("options", [{"l2": 0.5}, {"l1": 0.4, "l2": 0.1}, {"batch_size": 60}])
+def test_excess_is_the_cost_less_its_minimum_and_falls_to_the_rounding_of_theta(options):
+    X, y = problem()
+    result = gdjax.sweep(X, y, [0.3], 300, theta0=[0, 1, 1, 1], **options)
+    assert_allclose(result.excess, result.costs - result.costs[0, -1], atol=1e-13, rtol=0)
+    assert 0 <= result.excess.min() <= result.excess[0, -1] < 1e-28
+
+
+def test_batches_of_another_loss_are_measured_on_all_rows_when_that_is_affordable(monkeypatch):
+    monkeypatch.setattr(lanes, "FREE_ROWS", 0)
+    X, y = problem()
+    result = gdjax.sweep(X, y, [0.1], 10, loss="huber", batch_size=4)
+    assert np.flatnonzero(~np.isnan(result.excess[0])).tolist() == [0, 4, 8, 10]
+    single = gdjax.fit(X, y, loss="huber", batch_size=4, learning_rate=0.1, steps=8)
+    assert result.excess[0, 8] == pytest.approx(single.cost - gdjax.fit(X, y, loss="huber").cost)
+
+
+def test_several_targets_dependent_columns_and_no_steps():
+    X, y = problem()
+    X, Y = np.column_stack([X, X[:, 0]]), np.column_stack([y, y**2])
+    result = gdjax.sweep(X, Y, [0.3], 400)
+    assert_allclose(result.thetas[0, :, 1], plain_path(with_ones(X), y**2, 0.3, 400)[-1])
+    assert result.excess[0, -1] < 1e-26
+    assert_allclose(gdjax.sweep(X, y, 0.3, 0).costs, [[np.mean(y**2) / 2]])
+
+
+def test_one_pass_and_one_compilation_for_new_rows_and_rates(caplog):
+    gdjax.sweep(*problem(), RATES, 20)
+    calls = []
+
+    def batches():
+        calls.append(1)
+        yield problem(1, 50_000)
+
+    with jax.log_compiles():
+        gdjax.sweep(batches, learning_rates=[0.2, 0.4, 9], steps=20)
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+    assert len(calls) == 1
+
+
+def test_prints_and_pickles():
+    X, y = problem()
+    frame = pd.DataFrame(X, columns=list("abc")).assign(y=y)
+    result = gdjax.sweep(frame, "y", [0.01, 0.3, 9], 20)
+    assert result.names == ("intercept", "a", "b", "c")
+    lines = repr(result).splitlines()
+    assert lines[2].endswith("best")
+    assert lines[3].endswith("diverged")
+    assert result._repr_html_().count("<tr>") == len(pd.DataFrame(result.table())) + 1
+    assert_array_equal(pickle.loads(pickle.dumps(result)).excess, result.excess)
+    assert np.isnan(gdjax.sweep(X, y, [7, 8, 9], 20).best)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"learning_rates": []}, "one value or more"),
+        ({"learning_rates": [0.1, -1]}, "each learning rate must be finite"),
+        ({"steps": 10**9}, "steps must be an integer up to"),
+        ({"batchsize": 4}, "nearest: 'batch_size'"),
+        ({"learning_rate": 0.1}, "nearest: 'learning_rates'"),
+        ({"optimizer": optax.sgd(0.1)}, "function of the rate"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(gdjax.DataError, match=message):
+        gdjax.sweep(*problem(), **({"learning_rates": RATES} | arguments))
