@@ -22,7 +22,7 @@ Y = X @ [1, -2, 0.5] + rng.normal(size=ROWS)
 WEIGHTS, CLUSTERS = rng.uniform(0.5, 2, ROWS), np.arange(ROWS) // 100
 CITIES = np.where(np.arange(ROWS) < 5000, rng.choice(["Oslo", "Rome"], ROWS), "Bern")
 HARD = conditioned(rng, ROWS, 3, 1e10)[::30]
-WIDE = rng.normal(size=(20_000, 81))
+WIDE = rng.normal(size=(6000, 150))
 WIDE[:, 0] = 1 + WIDE.sum(axis=1)
 
 
@@ -89,21 +89,29 @@ def cases(host, folder):
         "other loss": lambda: fit(x, y, loss=gdjax.huber(1 + host)),
         "another pass": lambda: fit(x, y, cov="HC0" if host else "classical"),
         "other rounding": rounding_differently,
+        "select": lambda: gdjax.select(x[:, 0], y + x[:, 0] ** 2, degrees=[1, 2]).fit,
         "alone": lambda: fit(x, y, device=jax.local_devices()[0]),
         "predict": lambda: [fit(x, y).predict(spread(X, *spec)) for spec in ("a", ())],
-        "messages": lambda: [message_sizes(WIDE[host::2, : n + 1]) for n in (20, 80)],
+        "messages": lambda: {name: message_sizes(*how(host)) for name, how in MEASURED.items()},
     }
 
 
-def message_sizes(table):
-    """The length of each message that this host sends during a fit, with its padding."""
+MEASURED = {
+    "plain": lambda host: (WIDE[host::2], {}),
+    "hard": lambda host: (WIDE[host:2000:2] + 1e6 * WIDE[host:2000:2, 1:2], {}),
+    "huber": lambda host: (WIDE[host::2], {"loss": "huber"}),
+    "robust": lambda host: (WIDE[host::2], {"cov": "HC0"}),
+    "clustered": lambda host: (WIDE[host::2], {"cov": np.arange(len(WIDE) // 2) % 20}),
+}
+
+
+def message_sizes(table, options):
+    """The length of each message that this host sends during a fit, without and with padding."""
     gather = multihost_utils.process_allgather
     with mock.patch.object(multihost_utils, "process_allgather", wraps=gather) as spy:
-        gdjax.fit(table[:, 1:], table[:, 0])
+        gdjax.fit(table[:, 1:], table[:, 0], **options)
     sent = [call.args[0] for call in spy.call_args_list]
-    return [
-        (int(length), len(padded)) for length, padded in zip(sent[::2], sent[1::2], strict=True)
-    ]
+    return dict(zip(map(int, sent[::2]), map(len, sent[1::2]), strict=True))
 
 
 def run_cases(host, folder):

@@ -37,7 +37,8 @@ def programs():
     X, y, weights = rng.normal(size=(20_000, 3)), rng.normal(size=20_000), rng.random(20_000)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passes.Passes, "sum", recording)
-        gdjax.fit(X.astype(np.float32), y, loss="huber", cov="HC3")
+        gdjax.fit(X.astype(np.float32), y, loss="huber", cov="HC3").score(X, y)
+        gdjax.fit(X[:100], y[:100]).verify(X[:100], y[:100])
         hard = conditioned(rng, 200, 3, 1e10)
         gdjax.fit(hard, y[:200], weights=weights[:200], cov="HC2")
         gdjax.fit(hard, y[:200] > 0, loss="logistic")
@@ -48,7 +49,7 @@ def programs():
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_every_product_in_a_pass_states_the_highest_precision(platform):
-    assert len({name for name, _, _ in programs()}) >= 6, list(programs())
+    assert len({name for name, _, _ in programs()}) >= 8, list(programs())
     for kind, arguments in programs().items():
         with jax.enable_x64(True):
             assert precisions(devices.sum_shards, platform, *arguments) == {"highest"}, kind

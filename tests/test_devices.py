@@ -118,9 +118,15 @@ def test_narrow_types_are_summed_in_float64(dtype):
     np.testing.assert_allclose(gdjax.fit(put(X), put(y)).theta, least_squares(X, y), rtol=1e-9)
 
 
-def test_a_vector_is_not_copied_and_a_long_pass_needs_little_memory(launched):
+WIDENED = pytest.mark.xfail(
+    jax.__version_info__ < (0, 12), reason="the CPU compiler copies bfloat16 to float32 for a loop"
+)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, pytest.param(jnp.bfloat16, marks=WIDENED)])
+def test_a_vector_is_not_copied_and_a_long_pass_needs_little_memory(launched, dtype):
     x = np.linspace(0, 1, 2**22 + 4, dtype=np.float32)
-    y = (np.cos(1e6 * x) + 1 + x).astype(jnp.bfloat16)
+    y = (np.cos(1e6 * x) + 1 + x).astype(dtype)
     sharded = put(x), put(y)
     np.testing.assert_allclose(gdjax.fit(*sharded).theta, least_squares(x, y.astype(float)))
     for work, block, *rest in list(launched):
@@ -137,6 +143,14 @@ def test_a_constant_column_sends_no_pass_through_the_host(fetched):
         fit = gdjax.fit(put(X), put(y))
     np.testing.assert_allclose(fit.theta, [*least_squares(X[:, :3], y), 0], atol=1e-9)
     assert sum(fetched) < 1000
+
+
+@pytest.mark.parametrize("unit", [np.float32(1e-39), np.float64(1e-307)])
+def test_subnormal_values_are_not_read_as_zero(unit):
+    X, y, _ = problem()
+    tiny = X.astype(unit.dtype) * unit
+    expected = least_squares(tiny.astype(float) / float(unit), y)[1:]
+    np.testing.assert_allclose(gdjax.fit(put(tiny), put(y)).theta[1:] * float(unit), expected, 1e-9)
 
 
 def test_rows_of_zero_weight_may_hold_anything():

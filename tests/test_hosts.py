@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gdjax
-from tests.host_cases import CITIES, CLUSTERS, HARD, ROWS, SPLIT, WEIGHTS, X, Y
+from tests.host_cases import CITIES, CLUSTERS, HARD, ROWS, SPLIT, WEIGHTS, WIDE, X, Y
 from tests.oracles import digits, exact_fit, with_ones
 
 
@@ -118,6 +118,11 @@ def test_hosts_that_disagree_both_raise(results, case, cause):
     assert all(cause in str(message) for message in results[case]), results[case]
 
 
+def test_hosts_select_the_same_model(results):
+    fit = agreed(results["select"])
+    np.testing.assert_allclose(fit.theta, np.polyfit(X[:, 0], Y + X[:, 0] ** 2, 2)[::-1])
+
+
 def test_one_device_means_a_fit_of_this_hosts_rows_alone(results):
     for fit, rows in zip(results["alone"], (slice(SPLIT), slice(SPLIT, None)), strict=True):
         np.testing.assert_allclose(fit.theta, np.linalg.lstsq(with_ones(X[rows]), Y[rows])[0])
@@ -129,11 +134,25 @@ def test_each_host_predicts_the_rows_that_it_holds(results):
     np.testing.assert_allclose([np.concatenate([top, bottom]), first, second], [expected] * 3)
 
 
-def test_the_first_pass_sends_the_documented_bytes(results):
-    for messages, p in zip(results["messages"][0], (21, 81), strict=True):
-        length, padded = messages[-3]  # then come the count of rows left out, and the end
-        assert 0 < length - 8 * (p * p + 1) < 1000, messages
-        assert length < padded <= 2 * length
+P = WIDE.shape[1]
+
+
+@pytest.mark.parametrize(
+    ("case", "numbers"),
+    [
+        ("plain", P * (P - 1) + P + 1),
+        ("hard", P * P),
+        ("hard", 2 * P + 1),
+        ("huber", P),
+        ("huber", P * P),
+        ("robust", P * P),
+        ("clustered", P * 20),
+    ],
+)
+def test_passes_send_the_documented_bytes(results, case, numbers):
+    sizes = results["messages"][0][case]
+    assert any(0 < length - 8 * numbers < 1000 for length in sizes), sizes
+    assert all(length < padded <= 2 * length for length, padded in sizes.items() if length > 1e5)
 
 
 @pytest.mark.parametrize("dying", [0, 1])

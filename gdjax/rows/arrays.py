@@ -18,7 +18,7 @@ def as_numbers(values: Any, name: str) -> Array:
     if isinstance(values, jax.core.Tracer):
         raise DataError(shards.TRACED)
     if np.ma.isMaskedArray(values):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     if hasattr(values, "toarray"):
         raise DataError(f"{name} is sparse: pass {name}.toarray(), or yield dense batches")
     try:
@@ -55,14 +55,15 @@ def _stays_on_devices(X: Array) -> bool:
     """One CPU device is faster through BLAS, and a platform unknown here may lack float64."""
     if not isinstance(X, jax.Array) or not X.size:
         return False
-    device, *others = X.sharding.device_set
-    return bool(others) or device.platform in ("gpu", "tpu")
+    devices: list[Any] = list(X.sharding.device_set)
+    return len(devices) > 1 or devices[0].platform in ("gpu", "tpu")
 
 
 def describe(block: Block) -> tuple[tuple[Column, ...], tuple[str, ...]]:
     """The columns and targets of unnamed arrays."""
-    floating = jnp.issubdtype(block.X.dtype, jnp.floating)
-    eps = max(float(jnp.finfo(block.X.dtype).eps), EPS) if floating else EPS
+    eps, dtype = EPS, block.X.dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        eps = max(eps, float(jnp.finfo(dtype).eps))  # type: ignore[no-untyped-call]
     n, k = shards.widths(block)
     columns = tuple(Column(name, eps=eps) for name in default_names("x", n))
     return columns, tuple(default_names("y", k))
@@ -74,7 +75,7 @@ def default_names(stem: str, count: int) -> list[str]:
 
 def open_arrays(X: Any, y: Any, weights: Any, labels: Any, gather: Gather) -> Rows:
     """Rows in one block. `labels`, if any, puts each row in a group."""
-    codes, groups = None, ()
+    codes, known = None, np.empty(0)
     if labels is not None:
         labels = shards.whole(labels)
         if (
@@ -85,6 +86,6 @@ def open_arrays(X: Any, y: Any, weights: Any, labels: Any, gather: Gather) -> Ro
             raise DataError("the labels must have shape (m,), with none missing")
         shares = [share for share in gather(np.unique(labels), "labels") if len(share)]
         known = np.unique(np.concatenate(shares or [labels]))
-        codes, groups = np.searchsorted(known, labels.astype(known.dtype)), tuple(map(str, known))
-    block = as_block(X, y, weights, codes, gather)
+        codes = np.searchsorted(known, labels.astype(known.dtype))
+    block, groups = as_block(X, y, weights, codes, gather), tuple(map(str, known))
     return Rows(lambda: iter([block] if len(block.X) else []), *describe(block), groups)

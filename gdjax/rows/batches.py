@@ -34,9 +34,8 @@ class _Batches:
     def read(self) -> Iterator[Block]:
         digest = hashlib.blake2b()
         for block in _regrouped(self.opened.pop() if self.opened else self._checked()):
-            some = shards.fetch(block, slice(None, None, len(block.X) // CHECKED_ROWS | 1))
             digest.update(b"%d" % len(block.X))
-            for part in some:
+            for part in shards.spread(block, CHECKED_ROWS):
                 digest.update(b"" if part is None else part.astype(float).tobytes())
             yield block
         self.digest = self.digest or digest.digest()

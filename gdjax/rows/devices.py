@@ -42,7 +42,7 @@ def named(device: str | Device | Sequence[Device]) -> list[Device]:
             return [] if device == "cpu" else list(jax.local_devices(backend=device))
         except RuntimeError as error:
             raise DataError(f"device {device!r} is not available: {error}") from None
-    devices = list(device) if isinstance(device, list | tuple) else [device]
+    devices: list[Device] = list(device) if isinstance(device, list | tuple) else [device]
     if not all(isinstance(each, jax.Device) for each in devices):
         raise DataError(f"device must be 'cpu', 'gpu', 'tpu' or JAX devices, not {device!r}")
     own = [each for each in dict.fromkeys(devices) if each.process_index == jax.process_index()]
@@ -56,6 +56,18 @@ def lacks_float64(device: Device) -> bool:
     return bool(device.platform == "tpu")
 
 
+def would_flush(device: Device, block: Block) -> bool:
+    """Whether a column is so small that it matters that XLA's CPU code reads subnormals as 0."""
+    if device.platform != "cpu":
+        return False
+    for part in shards.spread(block, 64)[:3]:
+        if part is not None:
+            sizes = abs(part.astype(float)).max(axis=0)
+            if ((sizes > 0) & (sizes < (1e-28 if part.itemsize < 8 else 1e-290))).any():
+                return True
+    return False
+
+
 def worth_sending(rows: int, row_bytes: int, width: int, cores: int, devices: int) -> bool:
     """Whether the host needs longer for a pass than the bus does, and enough to repay compiling."""
     on_host = width * (3 + width / 60) * 1e-9 / cores  # seconds for each row
@@ -65,7 +77,8 @@ def worth_sending(rows: int, row_bytes: int, width: int, cores: int, devices: in
 @contextmanager
 def float64_on(device: Device | None = None) -> Iterator[None]:
     """The CPU is the default, because small loops on an accelerator wait on kernel launches."""
-    if device is None and "cpu" in (jax.config.jax_platforms or "cpu"):
+    allowed = jax.config.jax_platforms  # type: ignore[attr-defined, unused-ignore]
+    if device is None and "cpu" in (allowed or "cpu"):
         device = jax.local_devices(backend="cpu")[0]
     with shards.own_settings(), jax.default_device(device):
         yield
@@ -81,7 +94,7 @@ def sum_blocks(
 
     def start(block: Block) -> Sums:
         with shards.own_settings():
-            sums: Sums = sum_shards(work, block, args, height, block.X.sharding.mesh)
+            sums: Sums = sum_shards(work, block, args, height, shards.mesh_of(block))
         return sums
 
     running: deque[Sums] = deque()
@@ -119,7 +132,7 @@ def sum_shards(work: Work, block: Block, args: Any, height: int, mesh: Mesh) -> 
 
     def across(value: Any) -> Any:
         if not isinstance(value, Wide):
-            return lax.psum(value, "rows")
+            return lax.psum(value, "rows")  # type: ignore[no-untyped-call]
         shares = lax.all_gather(value, "rows")  # psum would round
         return sum((shares[i] for i in range(1, mesh.shape["rows"])), shares[0])
 
@@ -127,7 +140,7 @@ def sum_shards(work: Work, block: Block, args: Any, height: int, mesh: Mesh) -> 
         return tuple(map(across, _sum_chunks(partial(of_chunk, args=args), shard, height)))
 
     # Without check_vma, a gradient taken inside `work` is this device's own, not yet summed.
-    whole = jax.P()
+    whole = shards.split_over()
     specs = (shards.layout(block), whole)
     program = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
     sums: Sums = program(block, args)

@@ -59,11 +59,14 @@ class Passes:
     @cached_property
     def placement(self) -> list[Device]:
         """The devices that do the work. None of them means the host, through NumPy."""
-        first, asked = self.first, self.devices
-        if first is None:
-            return list(asked or [])
+        if self.first is None:
+            return list(self.devices or [])
+        chosen = self._choose(self.first, self.devices)
+        return [] if chosen and on_device.would_flush(chosen[0], self.first) else chosen
+
+    def _choose(self, first: Block, asked: Sequence[Device] | None) -> list[Device]:
         if isinstance(first.X, jax.Array) and (asked is None or shards.lies_on(first, asked)):
-            return list(first.X.sharding.mesh.devices.flat)
+            return list(shards.mesh_of(first).devices.flat)
         if asked is not None or jax.default_backend() != "gpu":
             return list(asked or [])
         gpus, row_bytes = jax.local_devices(), first.X[:1].nbytes + first.y[:1].nbytes
@@ -96,8 +99,8 @@ class Passes:
             raise DataError(
                 "there are no rows" + f": all {left_out} were left out" * bool(left_out)
             )
-        if first is not None:  # an odd stride does not fall in step with data that alternates
-            first = shards.fetch(first, slice(None, None, rows // size | 1))
+        if first is not None:
+            first = shards.spread(first, size * (len(first.X) / rows))
         shares = [share for share in self.gather(first, "sample") if share is not None]
         if len(shares) > 1:
             _check_shares(shares)

@@ -23,6 +23,8 @@ AXES = ("rows", "columns")
 FETCH_CELLS = 2**23
 TRACED = "gdjax cannot fit or predict inside jit, vmap or grad: use gdjax.descend there"
 
+split_over: Any = jax.P  # which JAX leaves without types
+
 
 @contextmanager
 def own_settings() -> Iterator[None]:
@@ -57,9 +59,14 @@ def lies_on(block: Block, devices: Collection[Any]) -> bool:
     return isinstance(block.X, jax.Array) and block.X.devices() <= set(devices)
 
 
+def mesh_of(block: Block) -> Mesh:
+    mesh: Mesh = block.X.sharding.mesh
+    return mesh
+
+
 def layout(block: Block) -> Block:
     """How each part is split over the mesh."""
-    return each(lambda _: jax.P("rows"), block)._replace(X=jax.P(*AXES[: block.X.ndim]))
+    return each(lambda _: split_over("rows"), block)._replace(X=split_over(*AXES[: block.X.ndim]))
 
 
 def send(block: Block, devices: Sequence[Any]) -> Block:
@@ -113,7 +120,7 @@ def own_rows(block: Block, exclusive: bool) -> Block:
             pieces = [on[shard.device] for shard in shards]
         else:
             pieces = [jax.device_put(_sendable(part[s.index[0]]), s.device) for s in shards]
-        return assemble(pieces, part, jax.P("rows"))
+        return assemble(pieces, part, split_over("rows"))
 
     with own_settings():
         X = assemble([shard.data for shard in shards], X, layout(block).X)
@@ -140,6 +147,11 @@ def on_host(block: Block) -> Iterator[Block]:
         return iter([block])
     height = max(1, FETCH_CELLS // row_cells(block))
     return (fetch(block, slice(at, at + height)) for at in range(0, len(block.X), height))
+
+
+def spread(block: Block, count: float) -> Block:
+    """About `count` rows as NumPy. An odd stride avoids falling in step with alternating data."""
+    return fetch(block, slice(None, None, int(len(block.X) / count) | 1))
 
 
 def fetch(block: Block, rows: slice) -> Block:
