@@ -30,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(error, 2)
     except BrokenPipeError:
         return _fail("the output was closed before it was complete", 141)
+    except ConnectionError as error:  # an orderly exit would wait for the host that is gone
+        os._exit(_fail(error, 1))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else error, 1)
     except MemoryError as error:
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         pass
     gc.collect()  # closes the abandoned pass, whose progress bar has hidden the cursor
-    _interrupted()
+    return _interrupted()
 
 
 def _imported(handler: str) -> Any:
