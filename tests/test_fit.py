@@ -245,3 +245,15 @@ def test_bad_input_to_predict():
     with pytest.raises(gdjax.DataError, match="row 77777, column 2"):
         fit.predict(spoilt(X, (77_777, 2), np.nan))
     assert fit.predict(X[:0]).shape == (0,)
+
+
+@pytest.mark.parametrize("value", [0, 3, 14.62])
+def test_a_constant_target(value):
+    fit = gdjax.fit(X[:9], np.full(9, value))
+    assert (fit.theta.tolist(), fit.cost, fit.r2) == ([value, 0, 0, 0], 0, 1)
+
+
+def test_a_fit_of_arrays_predicts_a_file_with_no_names(tmp_path):
+    np.savetxt(tmp_path / "new.txt", X[:5])
+    fit = gdjax.fit(X, y)
+    np.testing.assert_allclose(fit.predict(tmp_path / "new.txt"), with_ones(X[:5]) @ fit.theta)

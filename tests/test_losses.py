@@ -210,3 +210,9 @@ def test_bad_losses_and_labels(loss, value, message):
     y[70_001] = value
     with pytest.raises(gdjax.DataError, match=message):
         gdjax.fit(X, y, loss=loss)
+
+
+def test_a_bad_label_in_a_file_is_placed_by_the_files_own_rows(tmp_path):
+    (tmp_path / "votes.csv").write_text("x,y\n1,0\nNA,1\n3,2\n4,1\n")
+    with pytest.raises(gdjax.DataError, match=r"votes.csv.*row 3.*from 0 to 1, not 2"):
+        gdjax.fit(tmp_path / "votes.csv", "y", loss="logistic")

@@ -34,7 +34,8 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
             known = ", ".join(map(repr, COVARIANCES))
             raise DataError(f"cov must be {known} or cluster labels, not {options.cov!r}")
         chosen = options.features, options.categorical, options.weights
-        rows = open_source(X, y, *chosen, clusters if labels is None else labels, gather)
+        groups = clusters if labels is None else labels
+        rows = open_source(X, y, *chosen, groups, gather, options.row_loss.domain)
         terms = terms_of(rows, options)
         yield Passes(rows, width_of(rows, terms), devices, gather), terms
 

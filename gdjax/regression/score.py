@@ -40,7 +40,7 @@ def _misses(block: Block, basis: Basis, beta: Wide, pivot: Array, loss: Loss, cu
 
 
 def score(model: Model, X: Any, y: Any, weights: Any) -> Score:
-    rows = open_as(X, model.columns, y, weights, unseen="skip")
+    rows = open_as(X, model.columns, y, weights, "skip", model.loss.domain)
     targets, loss = model.basis.targets, model.loss
     if len(rows.targets) != (k := len(targets.scale)):
         raise DataError(f"the model has {k} targets, but y has {len(rows.targets)}")

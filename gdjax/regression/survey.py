@@ -10,7 +10,7 @@ from gdjax.errors import DataError
 from gdjax.extended import Array, power_of_two
 from gdjax.regression.basis import Basis, Shift
 from gdjax.regression.terms import Terms
-from gdjax.rows.block import Block, Rows
+from gdjax.rows.block import Block, Rows, outside
 from gdjax.rows.passes import Passes
 
 SAMPLE_ROWS = 256
@@ -97,8 +97,7 @@ def first_fault(block: Block, rows: Rows, loss: Loss) -> tuple[int, str] | None:
         place = f"column {column} of X ({name!r})" if column < n else f"target {name!r}"
         if not np.isfinite(value):
             return row, f"{place}: the value is {'NaN' if np.isnan(value) else 'infinite'}"
-        span = f"from {low:g} to {high:g}" if np.isfinite(high) else f"of {low:g} or more"
-        return row, f"{place}: the {loss.name} loss needs values {span}, not {value:g}"
+        return row, f"{place}: {outside(loss.domain, value)}"
     return None
 
 

@@ -138,6 +138,7 @@ def least_squares(passes: Passes, gram: Gram, frame: Frame, tau0: Array) -> Tabl
     start = Point(frame.factor @ beta0, beta0, tau0)
     target = rounded(dot(frame.matrix.T, gram.cross, frame.cuts))
     _, rough, z = whitened_descent(frame.rows, target, start.z)
+    z = z * (gram.targets > 0)  # a constant y leaves nothing for rounding to be small beside
     beta = dot(frame.matrix, z, frame.cuts)
     point = Point(z, beta, basis.tau(beta))
     course = [start, point._replace(z=rough), point]

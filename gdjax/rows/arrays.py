@@ -9,7 +9,7 @@ import numpy as np
 from gdjax.errors import DataError
 from gdjax.extended import EPS
 from gdjax.rows import shards
-from gdjax.rows.block import Array, Block, Column, Rows
+from gdjax.rows.block import Array, Block, Column, Rows, default_names
 from gdjax.rows.hosts import Gather, alone
 
 
@@ -67,10 +67,6 @@ def describe(block: Block) -> tuple[tuple[Column, ...], tuple[str, ...]]:
     n, k = shards.widths(block)
     columns = tuple(Column(name, eps=eps) for name in default_names("x", n))
     return columns, tuple(default_names("y", k))
-
-
-def default_names(stem: str, count: int) -> list[str]:
-    return [stem] if count == 1 else [f"{stem}{j}" for j in range(count)]
 
 
 def open_arrays(X: Any, y: Any, weights: Any, labels: Any, gather: Gather) -> Rows:

@@ -7,6 +7,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 Array: TypeAlias = Any  # NumPy or JAX
+Domain: TypeAlias = tuple[float, float]  # the least and the greatest y that a loss takes
+
+ANY_NUMBER: Domain = (-np.inf, np.inf)
+
+
+def outside(domain: Domain, value: float) -> str:
+    low, high = domain
+    span = f"from {low:g} to {high:g}" if high < np.inf else f"of {low:g} or more"
+    return f"this loss needs values {span}, not {value:g}"
 
 
 class Block(NamedTuple):
@@ -52,6 +61,10 @@ class Column:
         if self.kind == "category":
             return tuple(f"{self.name}[{level}]" for level in self.levels[1:])
         return (f"{self.name}[days]" if self.kind == "date" else self.name,)
+
+
+def default_names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}{j}" for j in range(count)]
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gdjax.rows.ahead import ahead
-from gdjax.rows.block import Array, Block, Column, LeftOut
+from gdjax.rows.block import ANY_NUMBER, Array, Block, Column, Domain, LeftOut, outside
 from gdjax.rows.parts import Piece, piece_rows
 from gdjax.rows.scan import Table
 from gdjax.rows.values import NO_LEVEL, UNSEEN, as_codes, as_days, as_labels, as_numbers
@@ -35,6 +35,7 @@ class Encoding:
     weights: str | None = None
     groups: Column | None = None
     unseen: Literal["error", "nan", "skip"] = "error"
+    domain: Domain = ANY_NUMBER
 
     @cached_property
     def labelled(self) -> list[Column]:
@@ -68,6 +69,9 @@ class Encoding:
 
         X = matrix([column for column in self.columns if column.kind != "category"])
         y = matrix([Column(name) for name in self.targets])
+        if self.domain != ANY_NUMBER:
+            for row, i in np.argwhere((y < self.domain[0]) | (y > self.domain[1]))[:1].tolist():
+                raise piece.error(self.targets[i], row, outside(self.domain, y[row, i]))
         if self.weights is None:
             return Block(X, y), missing
         weights = matrix([Column(self.weights)])[:, 0]
@@ -143,7 +147,7 @@ def _side_by_side(columns: Sequence[Array], rows: int) -> Array:
     return np.array(columns, np.float64).reshape(len(columns), rows).T
 
 
-class Passes:
+class Reader:
     """Calling it starts a pass. A small table is kept once a pass has been through all of it."""
 
     def __init__(self, table: Table, encoding: Encoding) -> None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from gdjax.errors import DataError
-from gdjax.rows.arrays import default_names, open_arrays
+from gdjax.rows.arrays import open_arrays
 from gdjax.rows.batches import open_batches
-from gdjax.rows.block import Column, Rows
+from gdjax.rows.block import ANY_NUMBER, Column, Domain, Rows, default_names
 from gdjax.rows.hosts import Gather, alone
 from gdjax.rows.table import is_table, open_like, open_table
 
@@ -22,6 +22,7 @@ def open_source(
     weights: Any = None,
     groups: Any = None,
     gather: Gather = alone,
+    domain: Domain = ANY_NUMBER,
 ) -> Rows:
     """The rows of a fit, from anything that `fit` takes as X."""
     if is_table(X):
@@ -33,6 +34,7 @@ def open_source(
             weights=weights,
             groups=groups,
             gather=gather,
+            domain=domain,
         )
     if features is not None or categorical is not None or str in map(type, (y, weights, groups)):
         raise DataError("only a data frame or a file has columns to choose by name")
@@ -77,10 +79,11 @@ def open_as(
     y: Any = None,
     weights: Any = None,
     unseen: Literal["error", "nan", "skip"] = "error",
+    domain: Domain = ANY_NUMBER,
 ) -> Rows:
     """Rows with the columns of an earlier fit: by name from a table, by position otherwise."""
     if is_table(X):
-        return open_like(X, columns, target=y, weights=weights, unseen=unseen)
+        return open_like(X, columns, target=y, weights=weights, unseen=unseen, domain=domain)
     rows = open_batches(X, alone) if callable(X) else open_arrays(X, y, weights, None, alone)
     expected = _names(columns)
     if callable(X) and not rows.columns:

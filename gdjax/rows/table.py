@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gdjax.errors import DataError, warn
-from gdjax.rows.block import Column, Rows
-from gdjax.rows.encode import Encoding, Passes
+from gdjax.rows.block import ANY_NUMBER, Column, Domain, Rows, default_names
+from gdjax.rows.encode import Encoding, Reader
 from gdjax.rows.file import File
 from gdjax.rows.frames import is_frame
 from gdjax.rows.parts import listed, loosely
@@ -40,6 +40,7 @@ def open_table(
     weights: Any = None,
     groups: Any = None,
     gather: Gather = lambda value: [value],
+    domain: Domain = ANY_NUMBER,
 ) -> Rows:
     """A table's complete rows, for a fit.
 
@@ -58,7 +59,7 @@ def open_table(
     # The targets go along, so that one with no values is refused by name.
     columns = find_columns(table, [*names, *roles.targets], named, unlisted, gather)[: len(names)]
     grouping = Column(roles.groups, "category") if roles.groups else None
-    encoding = Encoding(columns, tuple(roles.targets), roles.weights, grouping)
+    encoding = Encoding(columns, tuple(roles.targets), roles.weights, grouping, domain=domain)
     return _rows(table, with_levels(table, encoding, named, gather), roles.targets)
 
 
@@ -69,6 +70,7 @@ def open_like(
     target: Any = None,
     weights: Any = None,
     unseen: Literal["error", "nan", "skip"] = "error",
+    domain: Domain = ANY_NUMBER,
 ) -> Rows:
     """A table as the columns of an earlier fit.
 
@@ -78,11 +80,15 @@ def open_like(
     if unseen not in ("error", "nan", "skip"):
         raise DataError(f"unseen must be 'error' or 'nan', not {unseen!r}")
     table = Table(source)
+    targets = {} if target is None else _targets(table, target)
+    weights = _single(table, weights, "weights")
+    names = [column.name for column in columns]
+    others = [name for name in table.parts[0].names if name not in (*targets, weights)]
+    if names == default_names("x", len(others)) and others == list(map(str, range(len(others)))):
+        columns = tuple(map(Column, others))  # neither side has names, so positions match
     for column in columns:
         table.name(column.name)
-    targets = {} if target is None else _targets(table, target)
-    encoding = Encoding(columns, tuple(targets), _single(table, weights, "weights"), None, unseen)
-    return _rows(table, encoding, targets)
+    return _rows(table, Encoding(columns, tuple(targets), weights, None, unseen, domain), targets)
 
 
 def text_columns(source: Any, names: Sequence[str]) -> Iterator[Any]:
@@ -99,9 +105,9 @@ def text_columns(source: Any, names: Sequence[str]) -> Iterator[Any]:
 
 
 def _rows(table: Table, encoding: Encoding, targets: dict[str, str]) -> Rows:
-    passes = Passes(table, encoding)
+    read = Reader(table, encoding)
     labels = encoding.groups.levels if encoding.groups else ()
-    return Rows(passes, encoding.columns, tuple(targets.values()), labels, passes.left_out)
+    return Rows(read, encoding.columns, tuple(targets.values()), labels, read.left_out)
 
 
 class _Roles(NamedTuple):
