@@ -163,6 +163,13 @@ def test_other_data_is_caught():
     assert "Are these the rows" in str(twice)
 
 
+def test_a_coefficient_may_end_just_beside_the_kink_of_l1():
+    fit = gdjax.fit(X, Y, l1=0.2)
+    assert fit.theta[3] == 0
+    for side in (1, -1):
+        assert moved(fit, side * 1e-10 * np.eye(4)[3]).verify(X, Y).ok
+
+
 def test_a_run_cut_short_is_inconclusive():
     audit = gdjax.fit(X, Y, learning_rate=0.01, steps=5).verify(X, Y)
     assert [check.name for check in audit.checks if check.verdict != "ok"] == ["theta"]

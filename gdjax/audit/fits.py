@@ -59,14 +59,17 @@ def audit(fit: Fit, passes: Passes) -> Audit:
 
     checks = [_gradient(passes, away)]
     predictions = _predictions(oracle, theta)
-    stopped_early = predictions.verdict == "ok"
+    # A θ that is not even its model's is strictly judged, as is the default solver's answer.
+    strict = predictions.verdict == "wrong"
     if fit.loss == "squared":
-        table = squared_minimum(passes, fit.model.basis.terms, Options(intercept=fit.intercept))
-        checks.append(_compressed_cost(table.table, away))
-        # The default solver's answer is held to its own accuracy, not to `converged`'s.
-        again = table.basis.theta(table.course[-1].tau)[table.basis.first :]
-        stopped_early &= not np.allclose(oracle.scaled(again), theta, rtol=SLACK / 10, atol=0)
-    checks += [_cost(here), predictions, _theta(here, stopped_early)]
+        options = Options(
+            intercept=fit.intercept, l2=fit.l2, l1=fit.l1, standardize=fit.standardize
+        )
+        again = squared_minimum(passes, fit.model.basis.terms, options)
+        checks.append(_compressed_cost(again.table, away))
+        default = oracle.scaled(again.basis.theta(again.course[-1].tau)[again.basis.first :])
+        strict |= not again.penalty and np.allclose(default, theta, rtol=SLACK / 10, atol=0)
+    checks += [_cost(here), predictions, _theta(here, strict)]
 
     notes = []
     if here.rows != fit.rows:
@@ -152,7 +155,9 @@ def _cost(here: Measure) -> Check:
     penalty = l2 * here.theta**2 / 2 + l1 * abs(here.theta)
     spread = (oracle.survey.spread / oracle.scales)[oracle.inputs :] ** 2
     spread = spread if oracle.fit.intercept else means.target_square
-    near = np.sqrt(means.cost_size * spread) + SLACK * spread
+    # A J near 0 is a difference of larger numbers, and has only their digits.
+    near = 1e-3 if oracle.fit.model.loss.likelihood else np.sqrt(means.cost_size * spread)
+    near += SLACK * spread
 
     def summed(by_target: Floats) -> Any:
         return (by_target * oracle.target_scales * oracle.target_scales).sum()
@@ -182,15 +187,15 @@ def _predictions(oracle: Oracle, theta: Floats) -> Check:
     return product.judge("predictions", size + gap, slack)
 
 
-def _theta(here: Measure, stopped_early: bool) -> Check:
-    """A descent that stopped early promises only `CONVERGED`, of the largest term."""
+def _theta(here: Measure, strict: bool) -> Check:
+    """Strictly, each coefficient has its own digits. `converged` promises the largest term's."""
     fit, (best, error) = here.oracle.fit, minimum(here)
     y = 1 if fit.model.loss.likelihood else np.sqrt(here.means.target_square)
     largest = np.maximum(abs(here.norms * best).max(axis=0), 1e-4 * y)
     size = largest / np.where(here.norms > 0, here.norms, 1)
     plain = fit.loss == "squared" and not fit.l1
     oracle = Reference("normal equation" if plain else "Newton step", best, error, size)
-    slack = CONVERGED * size if stopped_early else SLACK * (abs(best) + SLACK * size)
+    slack = SLACK * (abs(best) + SLACK * size) if strict else CONVERGED * size
     check = oracle.judge("theta", here.theta, slack, _places(fit))
     if check.verdict == "wrong" and not fit.converged:
         note = "the run did not converge, so θ is not claimed to be the minimum"

@@ -14,17 +14,20 @@ from gdjax.verify.oracles import Floats
 
 def minimum(measure: Measure) -> tuple[Floats, Floats]:
     """The minimiser and a bound on its error, each (p, k). The bound may be infinite."""
-    solved = [_step(measure, target) for target in range(measure.theta.shape[1])]
+    solved = [
+        _step(measure, target, measure.theta[:, target]) for target in range(measure.theta.shape[1])
+    ]
     step, error = np.moveaxis(np.array(solved), 0, -1)
     return measure.theta - step, error + 2 * np.spacing(abs(measure.theta))
 
 
-def _step(measure: Measure, target: int) -> tuple[Floats, Floats]:
-    means, oracle, theta = measure.means, measure.oracle, measure.theta[:, target]
+def _step(measure: Measure, target: int, theta: Floats) -> tuple[Floats, Floats]:
+    """`theta` is the measure's, or that with some coefficients set to 0."""
+    means, oracle, zeroed = measure.means, measure.oracle, measure.theta[:, target] - theta
     l2, l1, doubt = measure.penalty
     l2, l1, doubt = l2[:, 0], l1[:, target], doubt[:, 0]
     pull = l2 * theta + l1 * np.sign(theta)
-    gradient = means.gradient[:, target] + pull
+    gradient = means.gradient[:, target] - means.hessian @ zeroed + pull
     gradient_error = measure.gradient_error[:, target] + doubt * (l2 * abs(theta) + l1)
     hessian, norms = means.hessian + np.diag(l2), np.sqrt(means.stiffness + l2)
     # Rounding moves entry (i, j) of the Hessian by at most blurᵢ·normⱼ + normᵢ·blurⱼ.
@@ -49,8 +52,12 @@ def _step(measure: Measure, target: int) -> tuple[Floats, Floats]:
 
     # The rounding of h acts like a change of y, so it is amplified less than that of the sums.
     step, wobble = inverse @ gradient, np.sqrt(means.slope_error[target])
-    reach = np.sqrt(abs(inverse.diagonal()))
-    moved = blur * (norms @ abs(step)) + norms * (blur @ abs(step))
+    if (crossing := (l1 > 0) & (np.sign(theta) * (theta - step) < 0)).any():
+        # The step holds only up to l1's kinks. Stop the coefficients that meet theirs first.
+        share = np.where(crossing, theta / step, np.inf)
+        return _step(measure, target, theta * (share > np.median(share[crossing])))
+    reach, travel = np.sqrt(abs(inverse.diagonal())), abs(step) + abs(zeroed)
+    moved = blur * (norms @ travel) + norms * (blur @ travel)
     error = (abs(inverse) @ (gradient_error + moved) + wobble * reach) / (1 - feedback)
 
     # A coefficient that l1 holds at 0, or that depends on others, must not gain by moving alone.
@@ -62,6 +69,7 @@ def _step(measure: Measure, target: int) -> tuple[Floats, Floats]:
     step[held], error[held] = (np.stack([excess, uncertain]) / norms**2)[:, held]
 
     # The centred terms have another intercept.
+    step += zeroed
     step[0] -= measure.centre @ step
     error[0] += abs(measure.centre) @ (error + measure.rounding * abs(step))
     return step, error

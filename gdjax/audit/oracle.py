@@ -117,7 +117,8 @@ class Oracle:
         degrees = np.array(list(map(len, self.monomials)))
         noise: Floats = (degrees - 1).clip(0) * EPSILON
         if self.fit.rank < len(degrees):
-            noise += 2 * degrees * max(column.eps for column in self.fit.model.columns)
+            stored = max(column.eps for column in self.fit.model.columns)
+            noise += 2 * degrees * (EPSILON if self.fit.l2 or self.fit.l1 else stored)
         return noise
 
     def rows(self, block: Block) -> tuple[Block, Floats, Floats, Floats]:
