@@ -2,10 +2,10 @@
 
 import datetime
 import decimal
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from numpy.testing import assert_array_equal
 from gdjax import DataError, File
 from gdjax.rows import parts
 from gdjax.rows.block import LeftOut
+from gdjax.rows.hosts import together
 from gdjax.rows.table import is_table, open_like, open_table, text_columns
 
 LIBRARIES = {
@@ -218,20 +219,26 @@ def test_reading_like_an_earlier_fit(frame):
 
 
 def on_hosts(*tables):
-    """Open each table on a thread of its own, exchanging JSON as hosts do."""
-    barrier, sent = threading.Barrier(len(tables), timeout=10), {}
+    """Open each table on a thread of its own, which stands in for a host."""
+    barrier, sent, own = threading.Barrier(len(tables), timeout=10), {}, threading.local()
+
+    def exchange(value):
+        sent[own.index] = value
+        barrier.wait()
+        received = [sent[index] for index in range(len(tables))]
+        barrier.wait()
+        return received
 
     def host(index):
-        def gather(value):
-            sent[index] = json.dumps(value)
-            barrier.wait()
-            received = [json.loads(sent[i]) for i in range(len(tables))]
-            barrier.wait()
-            return received
+        own.index = index
+        with together(local=False) as gather:
+            return open_table(pd.DataFrame(tables[index]), "y", groups="g", gather=gather)
 
-        return open_table(pd.DataFrame(tables[index]), "y", groups="g", gather=gather)
-
-    with ThreadPoolExecutor(len(tables)) as pool:
+    with (
+        patch("gdjax.rows.hosts._exchange", exchange),
+        patch("jax.process_count", lambda: len(tables)),
+        ThreadPoolExecutor(len(tables)) as pool,
+    ):
         return [pool.submit(host, index) for index in range(len(tables))]
 
 

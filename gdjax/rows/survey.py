@@ -1,10 +1,10 @@
 """Find what each column holds and the levels of each category, alike on every host."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,35 +13,14 @@ from gdjax.rows import cells
 from gdjax.rows.ahead import ahead
 from gdjax.rows.block import Column
 from gdjax.rows.encode import Encoding
+from gdjax.rows.hosts import Gather
 from gdjax.rows.parts import Piece, listed
 from gdjax.rows.scan import Table
 from gdjax.rows.values import Values, as_labels, as_numbers, is_level, kind_of
 
-T = TypeVar("T")
-Gather: TypeAlias = Callable[[Any], list[Any]]
-
 MOST_LEVELS = 1_000
 MOST_NAMED_LEVELS = 10_000  # for a column named in `categorical`
 _LEAVE_OUT = "leave it out by listing the other columns in features"
-
-
-@contextmanager
-def failing_together(gather: Gather) -> Iterator[None]:
-    """Send an error to the other hosts in place of the `exchange` that follows this block."""
-    try:
-        yield
-    except DataError as error:
-        gather({"error": str(error)})
-        raise
-
-
-def exchange(gather: Gather, value: T) -> list[T]:
-    """Every host's value."""
-    answers = gather({"value": value})
-    for host, answer in enumerate(answers):
-        if "error" in answer:
-            raise DataError(f"on host {host}: {answer['error']}")
-    return [answer["value"] for answer in answers]
 
 
 def find_columns(
@@ -52,9 +31,9 @@ def find_columns(
     gather: Gather,
 ) -> tuple[Column, ...]:
     """The columns, without levels. The `unlisted` ones are features only by default."""
-    with failing_together(gather):
-        kinds = _find_kinds(table, [name for name in names if name not in categorical], unlisted)
-    hosts = exchange(gather, kinds)
+    hosts = gather(
+        _find_kinds(table, [name for name in names if name not in categorical], unlisted)
+    )
     return tuple(
         Column(name, "category") if name in categorical else _agree(name, hosts, table.label)
         for name in names
@@ -113,9 +92,7 @@ def with_levels(
     """Fill in the levels of the categories and groups, from one pass over the complete rows."""
     if not encoding.labelled:
         return encoding
-    with failing_together(gather):
-        mine = _find_levels(table, encoding, categorical)
-    hosts = exchange(gather, mine)
+    hosts = gather(_find_levels(table, encoding, categorical))
     rows = sum(count for count, _ in hosts)
     if not rows:
         raise DataError(f"{table.label} has no rows with a value in every used column")

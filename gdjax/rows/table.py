@@ -15,9 +15,10 @@ from gdjax.rows.block import ANY_NUMBER, Column, Domain, Rows, default_names
 from gdjax.rows.encode import Encoding, Reader
 from gdjax.rows.file import File
 from gdjax.rows.frames import is_frame
+from gdjax.rows.hosts import Gather, alone
 from gdjax.rows.parts import listed, loosely
 from gdjax.rows.scan import Table
-from gdjax.rows.survey import Gather, exchange, failing_together, find_columns, with_levels
+from gdjax.rows.survey import find_columns, with_levels
 from gdjax.rows.values import as_numbers, as_text, kind_of
 
 _UNNAMED = re.compile(r"Unnamed: \d+")
@@ -39,7 +40,7 @@ def open_table(
     categorical: Any = None,
     weights: Any = None,
     groups: Any = None,
-    gather: Gather = lambda value: [value],
+    gather: Gather = alone,
     domain: Domain = ANY_NUMBER,
 ) -> Rows:
     """A table's complete rows, for a fit.
@@ -47,10 +48,9 @@ def open_table(
     `target`, `weights` and `groups` each name columns or hold values for each row. `features`
     defaults to the other columns. `gather` returns every host's value of its argument.
     """
-    with failing_together(gather):
-        table = Table(source)
-        roles = _choose(table, target, features, categorical, weights, groups)
-    names, *others = exchange(gather, roles.features)  # host 0 gives their order and spelling
+    table = Table(source)
+    roles = _choose(table, target, features, categorical, weights, groups)
+    names, *others = gather(roles.features)  # host 0 gives their order and spelling
     for other in others:
         if differing := _not_in_both(names, other):
             raise DataError(f"not every host has {differing}: list the columns to use in features")
