@@ -39,7 +39,8 @@ def by_sklearn(X, y, weights=None, l1=0, standardize=False, intercept=True):
     def errors(degree, l2, train, test):
         A = PolynomialFeatures(degree, include_bias=False).fit_transform(X)
         if standardize:
-            A = A / np.sqrt(np.atleast_2d(np.cov(A[train].T, aweights=w[train], ddof=0)).diagonal())
+            spreads = np.sqrt(np.cov(A[train].T, aweights=w[train], ddof=0).diagonal())
+            A = A / np.where(spreads > 0, spreads, 1)
         model = Ridge(l2 * w[train].sum(), solver="svd")
         if l1:
             model = ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2), tol=1e-14, max_iter=10**6)
@@ -172,6 +173,14 @@ def test_dependent_columns_score_as_fit_does(case, options):
     assert_allclose(both(result), truth, rtol=1e-8, atol=1e-20)
 
 
+@pytest.mark.usefixtures("tables_only")
+def test_standardize_leaves_alone_a_product_that_is_zero_in_training():
+    X, y = problem(60)
+    X = np.column_stack([np.arange(60) <= 20, np.arange(60) >= 20]) * (4 + X)
+    truth = expected(SHUFFLED.split(X), [2], [0.01], by_sklearn(X, y, standardize=True))
+    assert_allclose(both(gdjax.select(X, y, 2, 0.01, standardize=True)), truth, rtol=1e-9)
+
+
 def test_a_penalty_settles_columns_that_are_dependent_to_the_rounding_of_float32():
     X, y = problem(60)
     X = np.column_stack([X, X.sum(axis=1)]).astype(np.float32)
@@ -251,6 +260,7 @@ def test_a_long_stream_is_scored_in_one_pass_whatever_its_blocks(monkeypatch):
         assert_allclose(both(result), truth, rtol=1e-10)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")
 def test_another_loss_is_scored_by_its_mean():
     X, y = problem()
     y = 1.0 * (y > 1)
@@ -284,6 +294,13 @@ def test_ties_go_to_the_simpler_model(offset):
     assert gdjax.select(x, offset + x - 0.3 * x**2, range(8, 0, -1)).degree == 2
     flat = gdjax.select(x, np.full(200, offset + 0.1), [3, 0, 1], [0, 1, 0.5])
     assert (flat.degree, flat.l2) == (0, 1)
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e170])
+def test_errors_that_float64_cannot_hold_are_refused(unit):
+    X, y = problem()
+    with pytest.raises(gdjax.DataError, match="too extreme to square"):
+        gdjax.select(X, y * unit, [1, 2])
 
 
 def test_prints_and_pickles():

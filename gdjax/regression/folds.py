@@ -163,7 +163,8 @@ def shuffled(passes: Passes, count: int, seed: int, in_memory: bool) -> Folds:
     """The folds of scikit-learn's shuffled KFold: of all rows, or of each window of a stream."""
     length = _length(passes) if in_memory else None
     most = max(HELD_CELLS // (len(passes.rows.names) + len(passes.rows.targets)), WINDOW)
-    if count > (limit := WINDOW if length is None else sum(passes.gather(length))):
+    limit = WINDOW if length is None else sum(passes.gather(length))
+    if 0 < limit < count:  # having no rows at all gets its own error
         raise DataError(f"folds must be at most {limit:,} for these rows, not {count:,}")
 
     def deal(blocks: Iterator[Block]) -> Iterator[Block]:

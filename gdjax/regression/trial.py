@@ -36,7 +36,7 @@ class Trial:
     def errors(self, penalties: Array) -> Array:
         """Mean squared errors, (2, l2), or NaN where the tables have too few digits."""
         errors = np.full((2, len(penalties)), np.nan)
-        if not (self._gram.in_range and np.isfinite(self.validation).all()):
+        if not (self._gram.in_range and np.isfinite(self.validation.sum() + self._metric.sum())):
             return errors
         if not self.options.l1:
             height = max(1, BATCH_CELLS // self.train.shape[1] ** 2)
@@ -52,13 +52,16 @@ class Trial:
 
     @cached_property
     def _metric(self) -> Array:
-        """As in `Penalty`. Spreads come from the table: the basis may be far from these rows."""
+        """As in `Penalty`, and NaN where the basis is too far from these rows to give a spread."""
         metric = Penalty.of(self._gram, 0, 0, standardize=False).metric
         if not self.options.standardize:
             return metric
-        terms = self.train[:, : len(metric)] @ rounded(self.basis.reshift)
-        spreads = np.linalg.norm(terms - self.train[:, :1] * (self.train[:, 0] @ terms), axis=0)
-        return np.where(spreads > 64 * EPS * np.linalg.norm(terms, axis=0), spreads, metric)
+        ones, columns = self.train[:, :1], self.train[:, 1 : len(metric)]
+        reshift = rounded(self.basis.reshift)[1:]
+        spreads = np.linalg.norm((columns - ones * (ones.T @ columns)) @ reshift, axis=0)
+        rounding = TABLE_ERROR * self._gram.norms[1:] @ abs(reshift)
+        known = np.where(spreads > 1e5 * rounding, spreads, np.nan)
+        return np.where(spreads > rounding, known, metric)
 
     def _factor(self, rows: Array) -> tuple[Array, Array, Array]:
         """For stacked tables: R (r, p), the whitener F (p, r) and the targets in that frame."""
@@ -120,11 +123,20 @@ class Trial:
         frame = Frame(whitener, factor, factor @ whitener, 0, 0, np.ones(len(whitener), bool))
         if least := rank.least_norm(gram, whitener, factor, noise, metric):
             frame = replace(frame, **least._asdict())
+            # Far from the basis's centre, independent powers can look dependent.
+            if not gram.centred or (self.basis.terms.degree > 1 and not self._spans(frame)):
+                return None
         cancelling = frame.cancelling(gram)
-        # Far from the basis's centre, independent powers can look dependent.
-        if not cancelling < 1e10 or (least and not gram.centred):
-            return None
-        return replace(frame, cuts=cuts_for(1e-13 / cancelling))
+        return replace(frame, cuts=cuts_for(1e-13 / cancelling)) if cancelling < 1e10 else None
+
+    def _spans(self, frame: Frame) -> bool:
+        """Whether the validation rows are combinations of the training rows.
+
+        If not, the score rests on the least norm, which raw powers make sensitive to rounding.
+        """
+        rows = self.validation[:, : self.basis.terms.count]
+        rest = (rows - rows @ rounded(frame.matrix) @ frame.factor)[:, self.basis.first :]
+        return bool(np.linalg.norm(rest) <= ACCURACY * np.linalg.norm(rows))
 
     def _assess(self, beta: Array, whitener: Array, norms: Array) -> Array:
         """The errors of stacked β (p, k), where first-order bounds on their rounding allow it."""

@@ -78,6 +78,8 @@ class Validation:
     def _set_floor(self, basis: Basis, table: Array) -> None:
         spread = np.linalg.norm(table[:, basis.terms.count :], axis=0) / np.linalg.norm(table[:, 0])
         targets = basis.targets
+        if (largest := max(spread * targets.scale)) and not 1e-140 < largest < 1e150:
+            raise DataError(f"y varies by {largest:.0e}, too extreme to square: rescale it")
         self.floor = max(RESOLUTION * spread * targets.scale + 2 * EPS * abs(targets.centre))
 
     def _fill(
