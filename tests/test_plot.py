@@ -1,7 +1,9 @@
 import os
+import runpy
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -307,3 +309,10 @@ def test_save_needs_no_display_and_closes_the_figure(tmp_path):
     bare = {name: value for name, value in os.environ.items() if name not in hidden}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=bare, check=True)
     assert pyplot.imread(tmp_path / "costs.png").std() > 0
+
+
+def test_the_readme_picture_is_drawn_and_small(tmp_path):
+    runpy.run_path(Path(__file__).parents[1] / "docs/examples/picture.py")["main"](
+        tmp_path / "a.png"
+    )
+    assert 10_000 < (tmp_path / "a.png").stat().st_size < 100_000

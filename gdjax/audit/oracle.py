@@ -101,7 +101,7 @@ class Oracle:
     def target_scales(self) -> Floats:
         return self.scales[self.inputs :]
 
-    def scaled(self, theta: Floats) -> Floats:
+    def scaled(self, theta: Floats) -> Any:
         """θ for the scaled columns, (p, k)."""
         return theta.reshape(len(theta), -1) / self.target_scales * self.term_scales
 

@@ -46,8 +46,8 @@ def fit(
         _scatter(ax, rows._replace(points=rows.points + np.array([[origin], [0]])))
         ax.plot(x + origin, curve, color=MODEL, label="fit")
         if band:
-            style = {"color": MODEL, "alpha": 0.2, "linewidth": 0, "label": "95% band of the mean"}
-            ax.fill_between(x + origin, *band, **style)
+            meaning = "95% band of the mean"
+            ax.fill_between(x + origin, *band, color=MODEL, alpha=0.2, linewidth=0, label=meaning)
         _keep_in_view(ax, rows.points[1], np.concatenate([curve, *band]))
         label(ax, columns[0].name, name)
     legend(ax).set_zorder(0)  # it must not cover a row

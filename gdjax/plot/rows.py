@@ -78,7 +78,7 @@ def cloud(reader: Reader, place: Callable[[Block], tuple[Array, Array]]) -> Clou
         part = points(block)
         # Rounding to the nearest keeps the extremes of an axis in its outermost half cells.
         cells = np.rint((part - low) / np.where(high > low, high - low, 1) * (GRID - 1))
-        return part, np.ravel_multi_index(cells.astype(int), GRID[:, 0], mode="clip")
+        return part, np.ravel_multi_index(cells.astype(int), GRID[:, 0].tolist(), mode="clip")
 
     shown, counts = np.zeros((2, GRID.prod())), np.zeros(GRID.prod(), int)
     for part, cells in reader.map(binned):

@@ -48,9 +48,9 @@ def rates(sweep: "Sweep", *, ax: Axes | None = None) -> Axes:
             name, style = f"{name}, best", {"color": "black", "linewidth": 2.5}
         ax.plot(excess[at], label=name if at in named or rate == sweep.best else None, **style)
     _by_step(ax, "J − J*", excess)
-    if (start := excess[:, 0].max()) > 0:
+    if (start := float(excess[:, 0].max())) > 0:
         ax.set_yscale("log", nonpositive="mask")
-        lowest, highest = excess[excess > 0].min(), np.nanmax(excess)
+        lowest, highest = excess[excess > 0].min(), float(np.nanmax(excess))
         ax.set_ylim(max(lowest, start * 1e-30) / 3, min(highest, start * 1e4) * 3)
     limit = None if np.isnan(sweep.stable_rate) else f"stable below {sweep.stable_rate:.3g}"
     legend(ax, limit)
@@ -72,7 +72,7 @@ def degrees(selection: "Selection", *, ax: Axes | None = None) -> Axes:
     spread = validation[order].min(axis=1), validation[order].max(axis=1)
     ax.fill_between(x[order], *spread, color=MODEL, alpha=0.15, linewidth=0, label="range of folds")
     chosen = "chosen" + f", with l2 = {selection.l2:g}" * (len(selection.penalties) > 1)
-    ax.axvline(x[best], color="grey", linestyle=":", label=chosen)
+    ax.axvline(float(x[best]), color="grey", linestyle=":", label=chosen)
     if whole:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     else:
