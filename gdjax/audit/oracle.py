@@ -101,14 +101,14 @@ class Oracle:
     def target_scales(self) -> Floats:
         return self.scales[self.inputs :]
 
-    def scaled(self, theta: Floats) -> Any:
+    def scaled(self, theta: Floats) -> Floats:
         """θ for the scaled columns, (p, k)."""
         return theta.reshape(len(theta), -1) / self.target_scales * self.term_scales
 
     @cached_property
-    def centre(self) -> Floats:
+    def centre(self) -> Any:
         """The terms at the mean input, and 0 for the intercept, (p,)."""
-        centre: Floats = self.terms((self.survey.mean / self.scales)[None, : self.inputs])[0]
+        centre = self.terms((self.survey.mean / self.scales)[None, : self.inputs])[0]
         return centre * np.array(list(map(bool, self.monomials)))
 
     @cached_property
