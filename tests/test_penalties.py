@@ -1,5 +1,6 @@
 """l2 and l1 against scikit-learn, and against the conditions for a minimum."""
 
+import warnings
 from fractions import Fraction
 
 import numpy as np
@@ -37,14 +38,45 @@ def test_ridge(seed, l2, rows, intercept):
     assert np.isnan(fit.stderr).all()
 
 
+def exact_ridge(x, y, degree):
+    """At l2 = 1/m the penalty is one more row for each slope, with 0 in the intercept's column."""
+    powers = [[Fraction(value) ** d for d in range(degree + 1)] for value in x.tolist()]
+    rows = np.array(powers + np.eye(degree + 1, dtype=int)[1:].tolist(), object)
+    return exact_fit(rows, np.pad(y, (0, degree)), intercept=False)[0]
+
+
 @pytest.mark.parametrize("degree", [3, 6])
 def test_ridge_on_powers_of_years(degree):
-    """The penalty is one more row for each slope, with the intercept's column at 0."""
     x, y = np.arange(1990, 2022), np.random.default_rng(0).normal(size=32)
-    powers = [[Fraction(int(year)) ** d for d in range(degree + 1)] for year in x]
-    rows = np.array(powers + np.eye(degree + 1, dtype=int)[1:].tolist(), object)
-    expected = exact_fit(rows, np.pad(y, (0, degree)), intercept=False)[0]
-    assert digits(gdjax.fit(x, y, degree=degree, l2=1 / 32).theta, expected) >= 10
+    assert digits(gdjax.fit(x, y, degree=degree, l2=1 / 32).theta, exact_ridge(x, y, degree)) >= 10
+
+
+@pytest.mark.parametrize(("rows", "degree"), [(4, 6), (8, 12), (8, 20), (32, 12), (32, 16)])
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 10), (0, 1e4), (1990, 2022)])
+def test_ridge_at_high_degree_is_right_or_says_so(rows, degree, low, high):
+    rng = np.random.default_rng(0)
+    x, y = rng.uniform(low, high, rows).astype(np.float32), rng.normal(size=rows)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gdjax.ConvergenceWarning)
+        fit = gdjax.fit(x, y, degree=degree, l2=1 / rows)
+    scales, expected = float(high) ** np.arange(degree + 1), exact_ridge(x, y, degree)
+    error = abs(scales * (fit.theta - expected)).max() / abs(scales * expected).max()
+    assert fit.converged != bool(caught)
+    assert error < 1e-7 if fit.converged else rows < degree and low == 0
+
+
+def test_standardize_with_no_intercept_far_from_zero():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal([1e7, 0], size=(50, 2)), rng.normal(size=50)
+    scaled = gdjax.fit(X / X.std(axis=0), y, intercept=False, l2=0.1)
+    fit = gdjax.fit(X, y, intercept=False, l2=0.1, standardize=True)
+    np.testing.assert_allclose(fit.theta * X.std(axis=0), scaled.theta, rtol=1e-7)
+
+
+def test_standardize_leaves_a_product_that_is_always_zero_at_zero():
+    X = np.eye(3)[np.arange(31) % 3, :2] * 0.3
+    fit = gdjax.fit(X, np.arange(31.0) % 3, degree=2, l2=0.1, standardize=True)
+    assert fit.theta[fit.names.index("x0*x1")] == pytest.approx(0, abs=1e-12)
 
 
 @given(seeds, st.sampled_from([0.01, 0.3, 100]), st.sampled_from([0, 0.2]), st.booleans())

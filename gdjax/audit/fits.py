@@ -10,7 +10,6 @@ import numpy as np
 from gdjax.audit.normal import minimum
 from gdjax.audit.oracle import Measure, Oracle, total
 from gdjax.audit.report import Audit, Check, Reference
-from gdjax.audit.source import rows_of
 from gdjax.core.cost import cost
 from gdjax.core.losses import Loss
 from gdjax.extended import Array, rounded
@@ -37,7 +36,7 @@ def verify_fit(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> Audit
     In a table, y defaults to the fitted targets. In a cluster, every host passes its own rows.
     """
     with together(False) as gather, np.errstate(all="ignore"):
-        rows = rows_of(fit, X, y, weights)
+        rows = fit.rows_of(X, y, weights)
         passes = Passes(rows, width_of(rows, fit.model.basis.terms), None, gather)
         if not passes.placement and fit.device != "cpu":
             used = [each for each in jax.local_devices() if fit.device.endswith(each.device_kind)]

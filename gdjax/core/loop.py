@@ -44,7 +44,7 @@ def restart(plan: Plan, inputs: Inputs, old: State) -> State:
         (old.point.cost, old.point.grad),
         (new.point.cost, new.point.grad),
     )
-    kept = _choose(same, old._replace(point=old.point._replace(cost=cost, grad=grad)), new)
+    kept: State = _choose(same, old._replace(point=old.point._replace(cost=cost, grad=grad)), new)
     return kept._replace(code=jnp.where(old.code == DIVERGED, old.code, new.code))
 
 
@@ -85,7 +85,7 @@ def advance(plan: Plan, size: int, inputs: Inputs, state: State, count: Any) -> 
 
     def unfinished(carry: tuple[Array, Stretch]) -> Array:
         done, stretch = carry
-        return (done < count) & stopping.in_any_lane(stretch.state.code == RUNNING)
+        return jnp.logical_and(done < count, stopping.in_any_lane(stretch.state.code == RUNNING))
 
     def next_block(carry: tuple[Array, Stretch]) -> tuple[Array, Stretch]:
         done, (state, costs, path) = carry
@@ -173,7 +173,7 @@ def _blank(state: State, size: int) -> Array:
     return jnp.concatenate([cost[None], jnp.full(size, jnp.nan, cost.dtype)])
 
 
-def _put(rows: Array, row: Array, index: Any) -> Array:
+def _put(rows: Array, row: Array, index: Any) -> Any:
     return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
 
 

@@ -119,7 +119,9 @@ def _batch(plan: Plan, shuffle: Shuffle | None, k: Array) -> tuple[Shuffle | Non
     epoch, place = jnp.divmod(k, len(shuffle.order) // plan.batch_size)
 
     def reshuffle(old: Shuffle) -> Shuffle:
-        key = jax.random.fold_in(jax.random.wrap_key_data(old.key), epoch)
+        # This is `epoch`. Seeming to depend on `old` keeps XLA from hoisting the shuffle out.
+        due = jnp.where(old.epoch != epoch, epoch, old.epoch)
+        key = jax.random.fold_in(jax.random.wrap_key_data(old.key), due)
         return Shuffle(old.key, epoch, jax.random.permutation(key, len(old.order)))
 
     # This runs at most once. A `cond` would copy the order at every step.

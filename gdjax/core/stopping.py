@@ -130,7 +130,7 @@ def _valley_ends(site: _Site, ended: Array) -> tuple[Array, Array]:
         length = jnp.maximum(largest(v), eps**2)
         change: Array = jax.grad(cost_at)(theta + span * (v / length)) - grad
         damping = eps ** (2 / 3) * v  # keeps the step finite along a level valley
-        return change / unit * length + damping
+        return jnp.add(change / unit * length, damping)
 
     newton = span * cg(curvature_times, -grad / unit, tol=eps, maxiter=20)[0]
     # Rounding can give a very small curvature the wrong size or sign, so try several lengths.

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gdjax.audit.source import rows_of
 from gdjax.errors import DataError
 from gdjax.extended import Array
 from gdjax.regression.problem import width_of
@@ -24,7 +23,7 @@ class Reader:
     """Passes over the rows of nonzero weight, which refuse any that a fit would refuse."""
 
     def __init__(self, fit: Fit, X: Any, y: Any, weights: Any) -> None:
-        rows = rows_of(fit, X, y, weights)
+        rows = fit.rows_of(X, y, weights)
         self.model = fit.model
         self.passes = Passes(rows, width_of(rows, fit.model.basis.terms), devices=[])
 

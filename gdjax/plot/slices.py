@@ -115,4 +115,5 @@ def _metric(fit: Fit, reader: Reader) -> Array:
         return (np.arange(basis.terms.count) > 0)[basis.first :].astype(float)
     with np.errstate(all="ignore"):
         gram = compress(reader.passes, basis.terms, basis.intercept, fit.model.loss)
-    return (Penalty.of(gram, fit.l2, fit.l1, True).metric / gram.basis.units[:, 0])[basis.first :]
+        penalty = Penalty.of(reader.passes, gram, fit.l2, fit.l1, True)
+    return (penalty.metric / gram.basis.units[:, 0])[basis.first :]

@@ -138,6 +138,11 @@ class Basis:
         return np.concatenate([[[1.0]], self.terms.evaluate(inverse, inverse)])
 
     @cached_property
+    def metric(self) -> Array:
+        """The weights (p,) on τ whose norm is that of θ without its intercept."""
+        return np.append(0, self.units[1:])
+
+    @cached_property
     def _offset(self) -> Array:
         offset = np.zeros((self.terms.count, len(self.targets.centre)))
         offset[0] = self.targets.centre / self.targets.scale

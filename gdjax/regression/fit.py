@@ -121,7 +121,7 @@ def _whitened(minimum: Minimum, options: Options) -> _Run:
 def _shortfall(minimum: Minimum) -> str:
     if minimum.table:
         digits = max(0, -np.log10(minimum.error))
-        return f"θ may have only {digits:.0f} correct digits: the columns are too nearly dependent"
+        return f"θ may have only {digits:.0f} correct digits: the terms are too nearly dependent"
     return (
         f"descent stopped after {len(minimum.course) - 1} steps at a θ not known to be the "
         "minimum. The loss may have kinks, too little curvature or no minimum; a smooth loss such "

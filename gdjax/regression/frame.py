@@ -37,7 +37,7 @@ class Accuracy(NamedTuple):
 class Frame:
     """β = Fz, where the r columns of AF are orthonormal, and the first is any intercept's.
 
-    Where columns are dependent, F spans the coefficients of least norm.
+    Where columns are dependent, F spans the coefficients of least norm, unless a penalty chooses.
     """
 
     matrix: Any  # F, (p, r), `Wide` where its columns cancel heavily
@@ -65,11 +65,10 @@ def whitened_square(block: Block, basis: Basis, frame: Any, cuts: int) -> Sums:
     return (matmul(columns, columns.T),)
 
 
-def whiten(passes: Passes, gram: Gram, metric: Array, penalised: bool = False) -> Frame:
+def whiten(passes: Passes, gram: Gram, penalised: bool) -> Frame:
     """Factor the Gram matrix, and factor again on whitened rows for as long as that is needed.
 
-    `metric` (p,) weighs τ in the norm that chooses among equally good coefficients. A penalty
-    settles near dependence by itself, so the inputs then count as exact.
+    A penalty settles near dependence by itself, so the inputs then count as exact.
     """
     basis, goal = gram.basis, Accuracy.of(gram).spread
     used, p = slice(basis.first, None), len(gram.square)
@@ -86,7 +85,7 @@ def whiten(passes: Passes, gram: Gram, metric: Array, penalised: bool = False) -
         # One pass cannot tell dependence from a condition number of 1e8.
         if not decided and (number or error <= goal):
             decided = True
-            if least := rank.least_norm(gram, frame.matrix, frame.factor, noise, metric):
+            if least := rank.independent(gram, frame.matrix, frame.factor, noise, not penalised):
                 frame = replace(frame, **least._asdict())
                 stretch = np.square(before @ rounded(frame.matrix)[used]).sum()
                 error = slack * stretch + 4 * EPS * frame.cancelling(gram)

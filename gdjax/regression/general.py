@@ -58,8 +58,8 @@ def general_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
 def prepare(passes: Passes, sample: Block, terms: Terms, options: Options) -> tuple[Walk, Gram]:
     loss = options.row_loss
     gram = compress(passes, terms, bool(options.intercept), loss)
-    penalty = Penalty.of(gram, options.l2, options.l1, options.standardize)
-    frame = whiten(passes, gram, penalty.metric, bool(penalty))
+    penalty = Penalty.of(passes, gram, options.l2, options.l1, options.standardize)
+    frame = whiten(passes, gram, bool(penalty))
     pivot = np.asarray(gram.cross[0, 0])
     surface = Surface(passes, gram.basis, frame, loss, pivot, frame.cancelling(gram) > 300)
     y = sample.y.astype(float) if len(sample.y) and not loss.likelihood else np.zeros(1)
@@ -70,7 +70,7 @@ def prepare(passes: Passes, sample: Block, terms: Terms, options: Options) -> tu
 def _solve(walk: Walk, gram: Gram, sample: Block, options: Options) -> Outcome:
     surface, basis = walk.surface, gram.basis
     tau0 = basis.tau_of(options.start(len(gram.square), 1))
-    starts = [_point(surface, basis.beta(tau0, surface.frame.cuts), bool(walk.penalty.l1))]
+    starts = [_point(surface, basis.beta(tau0, surface.frame.cuts), bool(walk.penalty))]
     hessian, expected = None, math.inf
     if options.theta0 is None:
         on_sample = surface.passes.of(sample) if len(sample.X) else surface.passes

@@ -47,10 +47,12 @@ class Gram:
 
     @cached_property
     def spreads(self) -> Array:
-        """The standard deviation of the column that each τ multiplies, (p,)."""
+        """The standard deviation of the column that each τ multiplies, (p,); 0 if constant."""
         reshift = rounded(self.basis.reshift)
         centred = self.square - np.outer(self.square[0], self.square[0])
-        return np.sqrt(np.maximum((centred @ reshift * reshift).sum(axis=0), 0))
+        variances = (centred @ reshift * reshift).sum(axis=0)
+        rounding = (16 + self.drift) * self.roundoff * (self.norms[1:] @ abs(reshift[1:])) ** 2
+        return np.sqrt(np.where(variances > rounding, variances, 0))
 
     def error(self, values: Array, left: Array, right: Array) -> Array:
         """The likely rounding error in means of products of columns with the given norms."""
@@ -127,7 +129,6 @@ def gram_of_block(block: Block, basis: Basis) -> Sums:
 
 def compress(passes: Passes, terms: Terms, intercept: bool, loss: Loss = squared) -> Gram:
     """One pass in a basis chosen from a sample, or three where the sample misleads."""
-
     sample = passes.sample(SAMPLE_ROWS)
 
     def in_basis(passes: Passes, basis: Basis) -> Gram:

@@ -47,8 +47,8 @@ class Minimum:
 def squared_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
     gram = compress(passes, terms, bool(options.intercept))
     basis = gram.basis
-    penalty = Penalty.of(gram, options.l2, options.l1, options.standardize)
-    frame = whiten(passes, gram, penalty.metric, bool(penalty))
+    penalty = Penalty.of(passes, gram, options.l2, options.l1, options.standardize)
+    frame = whiten(passes, gram, bool(penalty))
     tau0 = basis.tau_of(options.start(*gram.cross.shape))
     table = least_squares(passes, gram, frame, tau0)
     course, error, identity = table.course, table.error, np.eye(frame.rank)

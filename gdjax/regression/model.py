@@ -10,7 +10,7 @@ from gdjax.errors import DataError
 from gdjax.extended import Array, Wide, rounded
 from gdjax.regression.basis import Basis, combine
 from gdjax.regression.survey import first_fault
-from gdjax.rows.block import Block, Column
+from gdjax.rows.block import Block, Column, Rows
 from gdjax.rows.passes import Passes
 from gdjax.rows.source import open_as
 from gdjax.rows.table import is_table
@@ -32,6 +32,17 @@ class Model:
     def linear(self, terms: Any) -> Array:
         """h (b, k) in the user's units, from the basis columns."""
         return self.basis.targets.undo(rounded(combine(terms, self.beta, self.cuts)))
+
+    def labelled(self, X: Any, y: Any, weights: Any) -> Rows:
+        """Rows with this model's columns and targets, leaving out those that it cannot predict."""
+        if callable(X) and not (y is None and weights is None):
+            raise DataError("with a function as X, yield (X, y) or (X, y, weights)")
+        if y is None and not callable(X):
+            raise DataError("y is missing: an array X needs an array of targets")
+        rows = open_as(X, self.columns, y, weights, "skip", self.loss.domain)
+        if len(rows.targets) != (k := len(self.basis.targets.scale)):
+            raise DataError(f"the model has {k} targets, but y has {len(rows.targets)}")
+        return rows
 
     def predictions(
         self,

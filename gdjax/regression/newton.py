@@ -64,9 +64,9 @@ class Walk(NamedTuple):
 
     def relative(self, length: float, point: Point) -> float:
         """A length against θ's, where a large intercept counts only for its rounding."""
-        whole, slopes = np.linalg.norm(point.z), np.linalg.norm(point.z[1:])
+        whole, slopes = float(np.linalg.norm(point.z)), float(np.linalg.norm(point.z[1:]))
         scale = max(slopes, min(whole, self.unit), min(self.unit, 1) / 1000)
-        return float(max(length - 8 * EPS * whole, 0) / scale)
+        return max(length - 8 * EPS * whole, 0) / scale
 
     def within(self, radius: float, point: Point, gradient: Array, curvature: Curvature) -> Point:
         """The model's minimum at about this distance, by adding to the curvature."""

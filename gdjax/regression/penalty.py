@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gdjax.extended import Array, concatenate, cuts_for, dot, rounded, widened
+from gdjax.extended import Array, concatenate, dot, rounded
 from gdjax.regression.basis import Basis
 from gdjax.regression.frame import Frame
-from gdjax.regression.gram import Gram
+from gdjax.regression.gram import Gram, compress
 from gdjax.regression.lasso import lasso
-from gdjax.regression.steps import Point, whitened_descent
-from gdjax.regression.triangles import inverse, triangle
+from gdjax.regression.ridge import ridge
+from gdjax.regression.steps import Point
+from gdjax.rows.passes import Passes
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Penalty:
     metric: Array  # (p,), and 0 for the intercept
 
     @staticmethod
-    def of(gram: Gram, l2: float, l1: float, standardize: bool) -> "Penalty":
-        metric = gram.basis.units[:, 0].copy()
-        if standardize and (l2 or l1):
-            metric = np.where(gram.spreads > 0, gram.spreads, metric)
-        metric[0] = 0
-        return Penalty(l2, l1, metric)
+    def of(passes: Passes, gram: Gram, l2: float, l1: float, standardize: bool) -> "Penalty":
+        basis = gram.basis
+        if not (standardize and (l2 or l1)):
+            return Penalty(l2, l1, basis.metric)
+        # Spreads need centred columns, which a basis with no intercept lacks.
+        centred = gram if basis.intercept else compress(passes, basis.terms, True)
+        spreads = centred.spreads * (basis.units / centred.basis.units)[:, 0]
+        return Penalty(l2, l1, np.where(spreads > 0, spreads, basis.metric))
 
     def __bool__(self) -> bool:
         return bool(self.l2 or self.l1)
@@ -55,27 +58,11 @@ def minimise(
     `upper` is (r, r), triangular and regular. Returns the point after each step, and whether the
     last one is known to be the minimum.
     """
-    solver = _with_l1 if penalty.l1 else _smooth
-    return solver(basis, frame, penalty, upper, residual, start)
-
-
-def _smooth(
-    basis: Basis, frame: Frame, penalty: Penalty, upper: Array, residual: Array, start: Point
-) -> tuple[list[Point], bool]:
-    """The l2 penalty is more rows. Whiten both together, again if one round is not enough."""
+    if penalty.l1:
+        return _with_l1(basis, frame, penalty, upper, residual, start)
     root = np.sqrt(penalty.l2) * penalty.metric[:, None]
-    matrix, turn, cuts = frame.matrix, np.eye(frame.rank), frame.cuts
-    for _ in range(5):
-        rows = np.concatenate([upper @ turn, root * basis.unshifted(matrix, cuts)])
-        whitener = inverse(triangle(rows))
-        cancelling = abs(np.linalg.norm(rows, axis=0)[:, None] * whitener).max(initial=1)
-        cuts = max(cuts, 3 if cancelling > 1e3 else cuts_for(1e-13 / cancelling))
-        matrix, turn = dot(matrix, whitener, cuts), turn @ whitener
-        if cancelling <= 1e3:
-            break
-    step = whitened_descent(rows @ whitener, np.concatenate([residual, -root * start.tau]))[-1]
-    beta = widened(start.beta) + dot(matrix, step, cuts)
-    return [Point(start.z + turn @ step, beta, basis.tau(beta))], bool(cancelling <= 1e3)
+    point, certain = ridge(basis, frame, root, upper, residual, start)
+    return [point], certain
 
 
 def _with_l1(

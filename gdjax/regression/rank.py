@@ -12,7 +12,7 @@ from gdjax.regression.triangles import inverse
 from gdjax.rows.block import Column
 
 
-class LeastNorm(NamedTuple):
+class Reduced(NamedTuple):
     """New fields for a `Frame`."""
 
     matrix: Any
@@ -31,9 +31,12 @@ def noise(gram: Gram, columns: Sequence[Column]) -> Array:
     spacings = [column.eps for column in columns for _ in column.names]
     spacing = np.take(spacings, linear) if spacings else EPS
     sizes = np.where(gram.norms > 0, gram.norms, 1)
-    offsets = abs(basis.inputs.centre / basis.inputs.scale)[linear] * basis.intercept
-    share = np.maximum(spacing / 2, 2 * EPS) * (1 + offsets / sizes[1 : 1 + len(linear)])
+    unit = np.maximum(spacing / 2, 2 * EPS)
+    # With no intercept the linear terms are not shifted, but the later factors are, to about ±1.
+    shifted = sizes[1 : 1 + len(linear)] if basis.intercept else 0.5
+    share = unit * (1 + abs(basis.inputs.centre / basis.inputs.scale)[linear] / shifted)
     of_column = dict(zip(linear.tolist(), share.tolist(), strict=True))
+    share = share if basis.intercept else np.broadcast_to(unit, share.shape)
     # Powers of one input share its rounding, which cannot make them depend on each other.
     higher = [
         sum(of_column[j] for j in set(monomial) if monomial[0] != monomial[-1] or of_column[j] > 1)
@@ -43,10 +46,13 @@ def noise(gram: Gram, columns: Sequence[Column]) -> Array:
     return np.concatenate([[EPS / 1024], np.maximum([*share, *higher], 4 * EPS) * sizes[1:]])
 
 
-def least_norm(
-    gram: Gram, matrix: Any, factor: Array, noise: Array, metric: Array
-) -> LeastNorm | None:
-    """Given a full frame F and its factor R, a smaller frame if some columns are dependent."""
+def independent(
+    gram: Gram, matrix: Any, factor: Array, noise: Array, least: bool
+) -> Reduced | None:
+    """Given a full frame F and its factor R, a smaller frame if some columns are dependent.
+
+    With `least` it spans the θ of least norm, and otherwise the independent columns.
+    """
     basis, p = gram.basis, len(noise)
     clear = np.square(noise[:, None] * rounded(matrix)).sum() < 0.01
     if clear and gram.norms.all() and gram.rows >= len(factor):
@@ -72,14 +78,14 @@ def least_norm(
     error = abs(rounded(basis.unshift)) @ (error * harmless * (null != 0) + 4 * EPS * abs(null))
     unshifted *= abs(unshifted) > error
 
-    least = _without(frame, null, metric[:, None] * unshifted, basis, metric)
-    if np.linalg.norm(rounded(dot(factor, least + -frame, 1)), axis=0).max(initial=0) > 1e-3:
-        least = frame  # going so far along a dependence that is only approximate spoils the fit
-    rotation, upper = np.linalg.qr(rounded(dot(factor, least, 1)))
+    chosen = _without(frame, null, unshifted, basis) if least else widened(frame)
+    if not np.linalg.norm(rounded(dot(factor, chosen + -frame, 1)), axis=0).max(initial=0) <= 1e-3:
+        chosen = frame  # going so far along a dependence that is only approximate spoils the fit
+    rotation, upper = np.linalg.qr(rounded(dot(factor, chosen, 1)))
     whitener = inverse(upper)
-    cuts = cuts_for(1e-14 / max(1, np.linalg.norm(gram.norms[:, None] * frame)))
-    matrix = dot(least, whitener, cuts + 1)
-    return LeastNorm(matrix, rotation.T @ factor, upper @ whitener, ~unshifted.any(axis=1))
+    cuts = cuts_for(1e-14 / max(1, float(np.linalg.norm(gram.norms[:, None] * frame))))
+    matrix = dot(chosen, whitener, cuts + 1)
+    return Reduced(matrix, rotation.T @ factor, upper @ whitener, ~unshifted.any(axis=1))
 
 
 def _pivot(scaled: Array, most: int) -> tuple[Array, Array, Array, Array]:
@@ -98,16 +104,18 @@ def _pivot(scaled: Array, most: int) -> tuple[Array, Array, Array, Array]:
     return order[:rank], order[rank:], whitener[:rank, :rank], shares
 
 
-def _without(frame: Array, null: Array, weighed_null: Array, basis: Basis, metric: Array) -> Any:
+def _without(frame: Array, null: Array, unshifted_null: Array, basis: Basis) -> Any:
     """Move each column of the frame along the null vectors, to where its norm is least."""
     from scipy.linalg import qr, solve_triangular
 
+    metric = basis.metric[:, None]
+    weighed_null = metric * unshifted_null
     by_size = np.argsort(-abs(weighed_null).max(axis=1))
     rotation, upper, order = qr(weighed_null[by_size], mode="economic", pivoting=True)
     count = np.count_nonzero(upper.diagonal())
     least = widened(frame)
     for _ in range(3):  # each round gains 16 digits on columns whose units are far apart
-        excess = rotation.T @ (metric[:, None] * basis.unshifted(least, 2))[by_size]
+        excess = rotation.T @ (metric * basis.unshifted(least, 2))[by_size]
         moves = solve_triangular(upper[:count, :count], excess[:count], check_finite=False)
         least = least + dot(null[:, order[:count]], -moves, 2)
     return least

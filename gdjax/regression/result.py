@@ -17,6 +17,7 @@ from gdjax.regression.model import Model
 from gdjax.regression.score import Score, score
 from gdjax.regression.summary import coefficient_table, critical_value, summarise
 from gdjax.regression.uncertainty import Uncertainty
+from gdjax.rows.block import Rows
 from gdjax.rows.table import is_table
 
 Floats = NDArray[np.float64]
@@ -156,7 +157,12 @@ class Fit:
 
     def score(self, X: Any, y: Any = None, weights: Any = None) -> Score:
         """R², RMSE and the mean loss on any rows. In a table, y defaults to the fitted targets."""
-        return score(self.model, X, list(self.targets) if y is None and is_table(X) else y, weights)
+        return score(self.model, self.rows_of(X, y, weights))
+
+    def rows_of(self, X: Any, y: Any, weights: Any) -> Rows:
+        """Any source, as the blocks that `score`, `verify` and the plots read."""
+        y = list(self.targets) if y is None and is_table(X) else y
+        return self.model.labelled(X, y, weights)
 
     def table(self, level: float = 0.95) -> dict[str, Any]:
         """Columns with a row for each coefficient, as `pandas.DataFrame` and Polars take them."""

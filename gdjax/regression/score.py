@@ -5,17 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gdjax.core.losses import Loss, squared
-from gdjax.errors import DataError
 from gdjax.extended import Array, Wide, matmul, rounded
 from gdjax.regression.basis import Basis, combine
 from gdjax.regression.gram import root_weights, row_squares
 from gdjax.regression.model import Model
 from gdjax.regression.surface import Tally, differentiate
 from gdjax.regression.survey import SAMPLE_ROWS, survey, survey_all
-from gdjax.rows.block import Block
+from gdjax.rows.block import Block, Rows
 from gdjax.rows.devices import Sums
 from gdjax.rows.passes import Passes
-from gdjax.rows.source import open_as
 
 
 class Score(NamedTuple):
@@ -28,7 +26,7 @@ class Score(NamedTuple):
     left_out: int  # for a missing value or an unseen category
 
 
-def _misses(block: Block, basis: Basis, beta: Wide, pivot: Array, loss: Loss, cuts: int) -> Sums:
+def misses(block: Block, basis: Basis, beta: Wide, pivot: Array, loss: Loss, cuts: int) -> Sums:
     """Sums over rows of the scaled targets. `pivot` (k,) is near their mean."""
     block = basis.weighed(block)
     h = rounded(combine(basis.expand(block.X, cuts > 0), beta, cuts))
@@ -39,16 +37,13 @@ def _misses(block: Block, basis: Basis, beta: Wide, pivot: Array, loss: Loss, cu
     return ((root != 0).sum(), *sums, *tally)
 
 
-def score(model: Model, X: Any, y: Any, weights: Any) -> Score:
-    rows = open_as(X, model.columns, y, weights, "skip", model.loss.domain)
-    targets, loss = model.basis.targets, model.loss
-    if len(rows.targets) != (k := len(targets.scale)):
-        raise DataError(f"the model has {k} targets, but y has {len(rows.targets)}")
+def score(model: Model, rows: Rows) -> Score:
+    targets, loss, k = model.basis.targets, model.loss, len(rows.targets)
     passes = Passes(rows, model.width).exact
     with np.errstate(all="ignore"):
         found = survey(passes.sample(SAMPLE_ROWS)) or survey_all(passes, loss)
         arguments = model.basis, model.beta, (found.mean[-k:] - targets.centre) / targets.scale
-        sums = passes.sum(_misses, *arguments, loss=loss, cuts=model.cuts)
+        sums = passes.sum(misses, *arguments, loss=loss, cuts=model.cuts)
         count, weight, centred, squares, missed, *rest = sums
         tally = Tally(*rest[0]) if rest else None
         if not np.isfinite(missed).all() or (tally and tally.outside):

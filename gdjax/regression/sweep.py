@@ -36,9 +36,14 @@ class Sweep:
 
     @property
     def best(self) -> float:
-        """The rate with the lowest final cost on all the rows; NaN if every run diverged."""
-        final = np.where(self.diverged, np.inf, self.excess[:, -1])
-        return math.nan if self.diverged.all() else float(self.learning_rates[final.argmin()])
+        """The rate with the lowest final cost on all the rows; NaN if every run diverged.
+
+        Among runs that end at the minimum to rounding, it is the one that arrived first.
+        """
+        arrived = self.excess <= 1e-24 * self.excess[:, :1]
+        final = np.where(self.diverged, np.inf, np.where(arrived[:, -1], 0, self.excess[:, -1]))
+        first = np.lexsort((-arrived.sum(axis=1), final))[0]
+        return math.nan if self.diverged.all() else float(self.learning_rates[first])
 
     def table(self) -> dict[str, Any]:
         """Columns with a row for each rate, as `pandas.DataFrame` and Polars take them."""

@@ -53,7 +53,7 @@ class Trial:
     @cached_property
     def _metric(self) -> Array:
         """As in `Penalty`, and NaN where the basis is too far from these rows to give a spread."""
-        metric = Penalty.of(self._gram, 0, 0, standardize=False).metric
+        metric = self.basis.metric
         if not self.options.standardize:
             return metric
         ones, columns = self.train[:, :1], self.train[:, 1 : len(metric)]
@@ -119,10 +119,9 @@ class Trial:
         gram = self._gram
         noise = rank.noise(gram, () if penalised else self.columns)
         noise[1:] = np.maximum(noise, TABLE_ERROR * gram.norms)[1:]
-        metric = self._metric if penalised else Penalty.of(gram, 0, 0, standardize=False).metric
         frame = Frame(whitener, factor, factor @ whitener, 0, 0, np.ones(len(whitener), bool))
-        if least := rank.least_norm(gram, whitener, factor, noise, metric):
-            frame = replace(frame, **least._asdict())
+        if reduced := rank.independent(gram, whitener, factor, noise, not penalised):
+            frame = replace(frame, **reduced._asdict())
             # Far from the basis's centre, independent powers can look dependent.
             if not gram.centred or (self.basis.terms.degree > 1 and not self._spans(frame)):
                 return None

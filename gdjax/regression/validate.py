@@ -14,7 +14,7 @@ from gdjax.regression.fold_tables import tabulate, tabulate_afresh, training_tab
 from gdjax.regression.folds import Folds
 from gdjax.regression.model import Model
 from gdjax.regression.options import Options
-from gdjax.regression.score import _misses
+from gdjax.regression.score import misses
 from gdjax.regression.surface import Tally
 from gdjax.regression.survey import survey_all
 from gdjax.regression.terms import Terms, shared_terms
@@ -127,7 +127,7 @@ def _error(model: Model, passes: Passes) -> float:
     """The mean squared error, or the mean of any other loss. An overflow gives inf."""
     scale = model.basis.targets.scale
     arguments = model.basis, model.beta, 0 * scale
-    sums = passes.exact.sum(_misses, *arguments, loss=model.loss, cuts=model.cuts)
+    sums = passes.exact.sum(misses, *arguments, loss=model.loss, cuts=model.cuts)
     _, weight, _, _, missed, *tally = sums
     error = (Tally(*tally[0]).loss if tally else np.mean(missed * scale * scale)) / weight
     return np.inf if np.isnan(error) else float(error)
