@@ -18,11 +18,15 @@ Array: TypeAlias = Any
 
 EPS = 2.0**-52
 MAX_CUTS = 3
+MOST_TERMS = 2**15  # in one sum, for `roundoff` to hold
 
 
 def namespace(*arrays: Array) -> Any:
     """NumPy, unless one of the arrays belongs to JAX."""
-    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp
+    for array in arrays:
+        if not isinstance(array, (np.ndarray, np.generic)):
+            return jnp
+    return np
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -118,7 +122,7 @@ def _halves(x: Array) -> tuple[Array, Array]:
 
 
 def roundoff(cuts: int) -> float:
-    """The error of `dot`, relative to its largest term, over at most 2¹⁵ terms."""
+    """The error of `dot`, relative to its largest term."""
     return max(EPS * 2.0 ** (-19 * cuts), EPS**2)
 
 
@@ -162,7 +166,9 @@ def _slices(x: Wide | Array, axis: int, bits: int, cuts: int) -> tuple[list[Arra
     slices, rests = [], []
     for cut in range(1, cuts + 1):
         anchor = top * (1.5 * 2.0 ** (52 - bits * cut))  # adding it rounds to the grid
-        slices.append((rest + anchor) - anchor)
-        rest = rest - slices[-1]
+        piece = rest + anchor
+        piece -= anchor
+        slices.append(piece)
+        rest = rest - piece
         rests.append(rest + x.lo if isinstance(x, Wide) else rest)
     return slices, rests

@@ -18,6 +18,16 @@ def nist(data, name):
     return X, table["y"], facts
 
 
+def solve(rows):
+    """A⁻¹B from the rows of [A B], for a positive definite A."""
+    work = np.array([list(map(Fraction, row)) for row in rows])
+    for i in range(len(work)):
+        pivot = work[i] / work[i, i]
+        work -= np.outer(work[:, i], pivot)
+        work[i] = pivot
+    return work[:, len(work) :]
+
+
 def exact_fit(X, y, degree=1, intercept=True, weights=None):
     """θ, the standard errors and the residual sum of squares, each rounded only at the end."""
     X = np.reshape(X, (len(X), -1))
@@ -33,15 +43,11 @@ def exact_fit(X, y, degree=1, intercept=True, weights=None):
         [sum(w * r[i] * r[j] for w, r in zip(weights, rows, strict=True)) for j in range(p + 1)]
         for i in range(p + 1)
     ]
-    work = [gram[i] + [Fraction(i == j) for j in range(p)] for i in range(p)]
-    for i in range(p):
-        work[i] = [value / work[i][i] for value in work[i]]
-        for j in set(range(p)) - {i}:
-            work[j] = [a - work[j][i] * b for a, b in zip(work[j], work[i], strict=True)]
-    theta = [row[p] for row in work]
+    solved = solve([gram[i] + [int(i == j) for j in range(p)] for i in range(p)])
+    theta = solved[:, 0]
     rss = gram[p][p] - sum(t * g for t, g in zip(theta, gram[p], strict=False))
     spare = max(1, sum(w > 0 for w in weights) - p)
-    stderr = [math.sqrt(rss / spare * work[i][p + 1 + i]) for i in range(p)]
+    stderr = [math.sqrt(rss / spare * solved[i, 1 + i]) for i in range(p)]
     return np.array(theta, float), np.array(stderr), float(rss)
 
 

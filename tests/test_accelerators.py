@@ -27,11 +27,11 @@ def programs():
     """Every kind of pass that a range of fits makes, as the arguments of its device program."""
     found, summed = {}, passes.Passes.sum
 
-    def recording(self, work, *args, **static):
+    def recording(self, work, *args, cells=passes.BLOCK_CELLS, **static):
         block = shards.send(self.first.take(slice(64)), jax.devices())
         kind = (work.__name__, bool(static.get("cuts")), static.get("second"))
         found[kind] = (passes._bound(work, **static), block, args, 8, block.X.sharding.mesh)
-        return summed(self, work, *args, **static)
+        return summed(self, work, *args, cells=cells, **static)
 
     rng = np.random.default_rng(0)
     X, y, weights = rng.normal(size=(20_000, 3)), rng.normal(size=20_000), rng.random(20_000)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gdjax
-from tests.oracles import NIST, conditioned, digits, exact_fit, nist
+from tests.oracles import NIST, conditioned, digits, exact_fit, nist, solve
 
 seeds = st.integers(0, 2**32)
 
@@ -163,3 +163,17 @@ def test_prediction_stays_accurate_where_raw_powers_cancel():
     t = np.linspace(-1, 1, 64).round(3) // 2**-10 * 2**-10
     fit = gdjax.fit(1e6 + t, t**5 - t, degree=5)
     np.testing.assert_allclose(fit.predict(1e6 + t), t**5 - t, atol=1e-13)
+
+
+@pytest.mark.parametrize("order", ["shuffled", "sorted"])
+@pytest.mark.parametrize("noise", [1e-3, 1])
+def test_many_distinct_rows(order, noise):
+    """Averaging lets a large table skip extended precision, unless its residuals are systematic."""
+    rng = np.random.default_rng(0)
+    whole = rng.integers(0, 2**20, 600_000)
+    whole = np.sort(whole) if order == "sorted" else whole
+    y = np.rint(2**30 * (np.sin(whole / 2**16) + noise * rng.normal(size=len(whole)))).astype(int)
+    powers = np.vander(whole.astype(object), 15, increasing=True)
+    sums, moments = powers.sum(axis=0), y.astype(object) @ powers[:, :8]
+    theta = solve([[*sums[i : i + 8], moments[i]] for i in range(8)])[:, 0].astype(float)
+    assert digits(gdjax.fit(whole, y, degree=7).theta, theta) >= 10

@@ -142,7 +142,7 @@ P = WIDE.shape[1]
     [
         ("plain", P * (P - 1) + P + 1),
         ("hard", P * P),
-        ("hard", 2 * P + 1),
+        ("hard", 3 * P + 1),
         ("huber", P),
         ("huber", P * P),
         ("robust", P * P),

@@ -42,7 +42,7 @@ def _update(
     """Search along −J′. Optax sees J in units of its slope, so the scale of J does not matter."""
     vector, unflatten = ravel_pytree(theta)
     grad = ravel_pytree(updates)[0]
-    limits = jnp.finfo(vector.dtype)  # type: ignore[no-untyped-call]
+    limits = jnp.finfo(vector.dtype)
     unit, last_unit = (jnp.maximum(jnp.max(abs(g)), limits.tiny) for g in (grad, last.grad))
     slope, last_slope = grad / unit, last.grad / last_unit
 

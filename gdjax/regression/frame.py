@@ -42,7 +42,7 @@ class Frame:
 
     matrix: Any  # F, (p, r), `Wide` where its columns cancel heavily
     factor: Array  # R, (r, p): the compressed rows, with RᵀR = AᵀWA / Σw and RF = I
-    rows: Array  # RF as computed, (r, r)
+    last: tuple[Array, Array]  # the latest factor and its inverse, which descent runs on
     error: float  # how far AF may be from orthonormal
     cuts: int  # the precision that products with F need
     identified: Array  # (p,), whether the data fixes each θ
@@ -76,7 +76,7 @@ def whiten(passes: Passes, gram: Gram, penalised: bool) -> Frame:
 
     factor, whitener, slack, sizes = cholesky(gram.square[used, used], gram.roundoff)
     shape = (p, len(factor))
-    frame = Frame(np.zeros(shape), np.zeros(shape).T, factor @ whitener, 0, 0, np.ones(p, bool))
+    frame = Frame(np.zeros(shape), np.zeros(shape).T, (factor, whitener), 0, 0, np.ones(p, bool))
     frame.matrix[used], frame.factor[:, used] = whitener, factor
     slack += gram.roundoff * gram.drift
     error = slack * float(np.square(sizes[:, None] * whitener).sum())
@@ -96,7 +96,7 @@ def whiten(passes: Passes, gram: Gram, penalised: bool) -> Frame:
         factor, whitener, slack, sizes = cholesky(square / gram.weight, EPS)
         before = sizes[:, None] * frame.factor[:, used]
         matrix = dot(frame.matrix, whitener, cuts)
-        frame = replace(frame, matrix=matrix, factor=factor @ frame.factor, rows=factor @ whitener)
+        frame = replace(frame, matrix=matrix, factor=factor @ frame.factor, last=(factor, whitener))
         stretch = np.square(sizes[:, None] * whitener).sum()
         error = slack * stretch + roundoff(cuts) * frame.cancelling(gram)
     return replace(frame, error=error, cuts=cuts)

@@ -26,16 +26,19 @@ from gdjax.rows.devices import float64_on
 from gdjax.rows.passes import Passes
 
 SAMPLE_ROWS = 2**14
+MANY_ROWS = 2**15  # above which passes are worth saving
+SAMPLE_CELLS = 2**21  # up to this, a sample grows to a 32nd of the rows
 
 
 def general_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
-    loss, intercept = options.row_loss, bool(options.intercept)
+    loss = options.row_loss
     if len(passes.rows.targets) > 1:
         raise DataError(f"the {loss.name} loss takes one target, not {len(passes.rows.targets)}")
     with float64_on():
         column = np.zeros(8)
         jax.eval_shape(lambda h, y: total_loss(h, y, None, loss), column, column)
-    sample = passes.sample(max(SAMPLE_ROWS, 16 * terms.count))
+    share = min(passes.rows_at_hand // 32, SAMPLE_CELLS // terms.count)
+    sample = passes.sample(max(SAMPLE_ROWS, 16 * terms.count, share))
     if first_fault(sample, passes.rows, loss):
         survey_all(passes, loss)  # raises, with the row's true number
     sample = sample if sample.weights is None else sample.take(sample.weights != 0)
@@ -43,10 +46,7 @@ def general_minimum(passes: Passes, terms: Terms, options: Options) -> Minimum:
     # Where a sample has full rank so have all the rows, and its frame saves a pass.
     if terms.degree < 2 and not options.standardize and len(sample.X) >= SAMPLE_ROWS // 4:
         walk, gram = prepare(passes.of(sample), sample, terms, options)
-        if (
-            walk.surface.frame.rank == terms.count - (not intercept)
-            and not walk.surface.whiten_rows
-        ):
+        if walk.surface.frame.identified.all() and not walk.surface.whiten_rows:
             walk = walk._replace(surface=replace(walk.surface, passes=passes))
             outcome = _solve(walk, gram, sample, options)
             if outcome.curvature.condition < 1e7 or outcome.curvature.condition == math.inf:
@@ -74,17 +74,16 @@ def _solve(walk: Walk, gram: Gram, sample: Block, options: Options) -> Outcome:
     hessian, expected = None, math.inf
     if options.theta0 is None:
         on_sample = surface.passes.of(sample) if len(sample.X) else surface.passes
-        trial = walk._replace(surface=replace(surface, passes=on_sample), tol=1e-3)
-        guesses = [(each, trial.surface.measure(each.beta, True)) for each in _guesses(walk, gram)]
+        trial = walk._replace(surface=replace(surface, passes=on_sample), tol=1e-2)
+        guesses = [(each, trial.surface.measure(each.beta, False)) for each in _guesses(walk, gram)]
         guesses = [guess for guess in guesses if guess[1].finite]
         if guesses:
             point, measure = min(guesses, key=lambda guess: walk.cost(*guess))
             starts, expected = [point, *starts], walk.cost(point, measure)
         if guesses and len(sample.X) >= SAMPLE_ROWS // 4:
-            outcome = trial.descend(point, measure, measure.hessian)
+            outcome = trial.descend(point, trial.surface.measure(point.beta, True), None)
             if outcome.error < math.inf:
                 starts, hessian = [outcome.course[-1], *starts], outcome.measure.hessian
-                walk = walk._replace(tol=3e-7, thrifty=True)
 
     best: tuple[Point, Measure] | None = None
     for point in starts:  # a row outside the sample may make its fit a poor start
@@ -97,6 +96,9 @@ def _solve(walk: Walk, gram: Gram, sample: Block, options: Options) -> Outcome:
             break
     if best is None:
         raise _not_finite(surface, starts[-1])
+    if hessian is not None and (rows := best[1].tally.rows) >= MANY_ROWS:
+        # The last step squares this error in θ. Rows that must be read cost more than a Hessian.
+        walk = walk._replace(tol=2e-6, thrifty=rows <= surface.passes.rows_at_hand)
     return walk.descend(*best, hessian)
 
 

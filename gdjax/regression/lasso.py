@@ -64,5 +64,5 @@ def _newton(rows: Array, pull: Array, active: Array) -> Array:
         size = min(len(pull), max(256, 2 ** count.bit_length()))
         table, target = np.zeros((size, size)), np.zeros((size, 1))
         table[:count, :count], target[:count, 0] = factor @ whitener, pull[active] @ whitener
-        direction[active] = whitener @ whitened_descent(table, target)[-1, :count, 0]
+        direction[active] = whitener @ whitened_descent(table, np.eye(size), target)[-1, :count, 0]
     return direction

@@ -36,6 +36,15 @@ class Curvature(NamedTuple):
         return Curvature.of(square + damping * np.eye(len(square)), damping).upper
 
 
+def _secant(hessian: Array, move: Array, turn: Array) -> Array:
+    """The BFGS update: a Hessian that agrees with how the gradient turned over a move."""
+    expected = hessian @ move
+    seen, foreseen = np.vdot(turn, move), np.vdot(expected, move)
+    if not (seen > 0 and foreseen > 0):
+        return hessian
+    return hessian + turn @ turn.T / seen - expected @ expected.T / foreseen
+
+
 class Outcome(NamedTuple):
     course: list[Point]
     costs: list[float]
@@ -124,12 +133,15 @@ class Walk(NamedTuple):
                 trial = self.within(radius, point, gradient, curvature)
                 length = float(np.linalg.norm(trial.z - point.z))
 
-            closing = self.relative(rate * length, point) <= self.tol
+            # A step with a fresh Hessian squares the error, and others shrink it at the last rate.
+            share = self.relative(length, point)
+            closing = share * (min(rate, share) if fresh else rate) <= self.tol / 2
             after = self.surface.measure(trial.beta, not self.thrifty or slow or closing)
             change = self.change(point, trial, measure, after)
             if change < 0:
                 as_forecast = change < self.forecast(point, trial, gradient, hessian) / 4
                 radius = max(radius, 2 * length) if as_forecast else length
+                hessian = _secant(hessian, trial.z - point.z, after.gradient - gradient)
                 point, measure = trial, after
                 course.append(point)
                 costs.append(self.cost(point, measure))

@@ -17,7 +17,7 @@ class Reduced(NamedTuple):
 
     matrix: Any
     factor: Array
-    rows: Array
+    last: tuple[Array, Array]
     identified: Array
 
 
@@ -85,7 +85,7 @@ def independent(
     whitener = inverse(upper)
     cuts = cuts_for(1e-14 / max(1, float(np.linalg.norm(gram.norms[:, None] * frame))))
     matrix = dot(chosen, whitener, cuts + 1)
-    return Reduced(matrix, rotation.T @ factor, upper @ whitener, ~unshifted.any(axis=1))
+    return Reduced(matrix, rotation.T @ factor, (upper, whitener), ~unshifted.any(axis=1))
 
 
 def _pivot(scaled: Array, most: int) -> tuple[Array, Array, Array, Array]:

@@ -39,7 +39,8 @@ def ridge(
     if not found.error <= 1e-13 and root.any() and len(root) <= MOST_DECIMAL_TERMS:
         found = _in_decimals(basis, frame, root, upper)
     rows = np.concatenate([upper @ found.z, root * found.tau])
-    step = whitened_descent(rows, np.concatenate([residual, -root * start.tau]))[-1]
+    target = np.concatenate([residual, -root * start.tau])
+    step = whitened_descent(rows, np.eye(rows.shape[1]), target)[-1]
     beta = widened(start.beta) + dot(found.beta, step, found.cuts)
     point = Point(start.z + found.z @ step, beta, start.tau + found.tau @ step)
     left = residual - upper @ (found.z @ step)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gdjax.core.cost import cost
 from gdjax.core.descent import run
-from gdjax.extended import Array
+from gdjax.extended import Array, matmul
 from gdjax.rows.devices import float64_on
 
 
@@ -19,19 +19,25 @@ class Point(NamedTuple):
     tau: Array  # (p, k)
 
 
-def whitened_descent(rows: Array, target: Array, start: Array | None = None) -> Array:
-    """The iterates, (3, r, k), of two steps at α = 1 on ‖rows·z − target‖² / 2.
+def whitened_descent(
+    rows: Array, whitener: Array, target: Array, start: Array | None = None
+) -> Array:
+    """The iterates, (3, r, k), of two steps at α = 1 on ‖rows·whitener·z − target‖² / 2.
 
-    The columns of `rows` are orthonormal, so one step arrives and the next removes its rounding.
+    rows·whitener has orthonormal columns, so one step arrives and the next removes its rounding.
     """
-    start = np.zeros((rows.shape[1], target.shape[1])) if start is None else start
+    start = np.zeros((whitener.shape[1], target.shape[1])) if start is None else start
     if not start.size:
         return np.stack([start] * 3)
     with float64_on():
-        return np.asarray(_two_steps(rows, target, start))
+        return np.asarray(_two_steps(rows, whitener, target, start))
+
+
+def _whitened_cost(z: Array, rows: Array, whitener: Array, target: Array) -> Array:
+    return len(rows) * cost(matmul(whitener, z), rows, target)
 
 
 @jax.jit
-def _two_steps(rows: Array, target: Array, start: Array) -> Array:
-    rate = float(len(rows))  # `cost` takes a mean over the rows
-    return run(cost, start, (rows, target), learning_rate=rate, steps=2, record_every=1).path
+def _two_steps(rows: Array, whitener: Array, target: Array, start: Array) -> Array:
+    data = rows, whitener, target
+    return run(_whitened_cost, start, data, learning_rate=1.0, steps=2, record_every=1).path

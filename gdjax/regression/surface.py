@@ -22,6 +22,8 @@ from gdjax.rows.block import Block
 from gdjax.rows.devices import Sums, float64_on
 from gdjax.rows.passes import Passes
 
+CELLS = 2**20  # large blocks, since each costs a call into XLA
+
 
 class Tally(NamedTuple):
     """Weighted sums over rows. Those after `outside` come only with the Hessian."""
@@ -100,10 +102,8 @@ def loss_sums(
     sums = (tally, slope.sum(), matmul(columns, slope))
     if not second:
         return sums
-    if (
-        namespace(curvature) is np and (curvature >= 0).all()
-    ):  # a symmetric product is half the work
-        left = right = columns * np.sqrt(curvature)
+    if namespace(curvature) is np and (curvature >= 0).all():
+        left = right = columns * np.sqrt(curvature)  # a symmetric product is half the work
     else:
         left, right = columns * curvature[None], columns
     return (*sums, matmul(left, right.T), matmul(columns, curvature))
@@ -136,7 +136,7 @@ class Surface:
         frame, cuts = self.frame.matrix, self.frame.cuts * self.whiten_rows
         arguments = (self.basis, beta, frame if self.whiten_rows else None, self.pivot)
         sums = self.passes.exact.sum(
-            loss_sums, *arguments, loss=self.loss, second=second, cuts=cuts
+            loss_sums, *arguments, loss=self.loss, second=second, cuts=cuts, cells=CELLS
         )
         tally = Tally(*sums[0])
         into_frame = np.eye(self.frame.rank + 1)[1:] if self.whiten_rows else rounded(frame).T
@@ -161,5 +161,6 @@ def _opposition(block: Block, basis: Basis, directions: Array, domain: tuple[flo
     moves = combine(basis.expand(block.X), directions, 0)
     if block.weights is not None:
         moves = moves * (block.weights != 0)[None]
-    blocked = namespace(moves).where(moves > 0, domain[1] > block.y.T, domain[0] < block.y.T)
+    y = block.y.T
+    blocked = namespace(moves).where(moves > 0, y < domain[1], y > domain[0])
     return (blocked * moves**2).sum(axis=1), (moves**2).sum(axis=1)

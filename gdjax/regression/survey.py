@@ -50,10 +50,12 @@ def drift(sample: Block, degree: int) -> float:
     Rounding errors mostly cancel, but adding one value again and again repeats one error.
     """
     roots = [] if sample.weights is None else [np.sqrt(sample.weights[:, None], dtype=float)]
-    values = np.sort(np.concatenate([sample.X, sample.y, *roots], axis=1, dtype=float), axis=0)
+    values = np.concatenate([sample.X, sample.y, *roots], axis=1, dtype=float)
+    # Whole numbers sum exactly, but their residuals do not: the last column finds repeated rows.
+    values = np.sort(np.column_stack([values, values @ np.cos(np.arange(values.shape[1]) + 1)]), 0)
     exact = (values == np.rint(values)) & (abs(values) < 2 ** (19 / max(1, degree)))
     repeats = ((values[1:] == values[:-1]) & ~exact[1:]).sum(axis=0).max()
-    return float(1024 * repeats / len(values) / np.sqrt(len(values) - repeats))
+    return float(2048 * repeats / len(values) / np.sqrt(len(values) - repeats))
 
 
 def survey_all(passes: Passes, loss: Loss) -> Survey:

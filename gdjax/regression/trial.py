@@ -119,7 +119,7 @@ class Trial:
         gram = self._gram
         noise = rank.noise(gram, () if penalised else self.columns)
         noise[1:] = np.maximum(noise, TABLE_ERROR * gram.norms)[1:]
-        frame = Frame(whitener, factor, factor @ whitener, 0, 0, np.ones(len(whitener), bool))
+        frame = Frame(whitener, factor, (factor, whitener), 0, 0, np.ones(len(whitener), bool))
         if reduced := rank.independent(gram, whitener, factor, noise, not penalised):
             frame = replace(frame, **reduced._asdict())
             # Far from the basis's centre, independent powers can look dependent.

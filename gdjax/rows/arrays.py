@@ -63,7 +63,7 @@ def describe(block: Block) -> tuple[tuple[Column, ...], tuple[str, ...]]:
     """The columns and targets of unnamed arrays."""
     eps, dtype = EPS, block.X.dtype
     if jnp.issubdtype(dtype, jnp.floating):
-        eps = max(eps, float(jnp.finfo(dtype).eps))  # type: ignore[no-untyped-call]
+        eps = max(eps, float(jnp.finfo(dtype).eps))
     n, k = shards.widths(block)
     columns = tuple(Column(name, eps=eps) for name in default_names("x", n))
     return columns, tuple(default_names("y", k))

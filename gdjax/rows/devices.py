@@ -132,7 +132,7 @@ def sum_shards(work: Work, block: Block, args: Any, height: int, mesh: Mesh) -> 
 
     def across(value: Any) -> Any:
         if not isinstance(value, Wide):
-            return lax.psum(value, "rows")  # type: ignore[no-untyped-call]
+            return lax.psum(value, "rows")
         shares = lax.all_gather(value, "rows")  # psum would round
         return sum((shares[i] for i in range(1, mesh.shape["rows"])), shares[0])
 

@@ -148,7 +148,7 @@ def _side_by_side(columns: Sequence[Array], rows: int) -> Array:
 
 
 class Reader:
-    """Calling it starts a pass. A small table is kept once a pass has been through all of it."""
+    """Calling it starts a pass. A small file is kept once a pass has been through all of it."""
 
     def __init__(self, table: Table, encoding: Encoding) -> None:
         self.table, self.encoding = table, encoding
@@ -162,14 +162,15 @@ class Reader:
             return
         kept: list[Block] = []
         size = missing = unseen = 0
+        room = KEEP_BYTES if self.table.from_files else -1
         with closing(ahead(self.encoding.decode, self.encoding.pieces(self.table))) as pieces:
             for decoded in pieces:
                 missing += decoded.left_out.missing
                 unseen += decoded.left_out.unseen
                 for block in self.encoding.blocks(decoded):
                     size += sum(part.nbytes for part in block if part is not None)
-                    kept = [*kept, block] if size <= KEEP_BYTES else []
+                    kept = [*kept, block] if size <= room else []
                     yield block
         self.left_out.missing, self.left_out.unseen = missing, unseen
-        if size <= KEEP_BYTES:
+        if size <= room:
             self._kept = kept

@@ -12,7 +12,7 @@ from gdjax.rows.cells import label
 from gdjax.rows.values import BadCell, Text, Values, from_arrow
 
 T = TypeVar("T")
-PIECE_CELLS = 2**19  # 4 MiB as float64
+PIECE_CELLS = 2**20  # 8 MiB as float64
 
 
 class Stretch(NamedTuple):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gdjax.errors import DataError
-from gdjax.extended import EPS
+from gdjax.extended import EPS, MOST_TERMS
 from gdjax.rows import devices as on_device
 from gdjax.rows import shards
 from gdjax.rows.block import Block, Rows, joined
@@ -21,8 +21,8 @@ from gdjax.rows.threads import cores, in_threads
 Result = TypeVar("Result")
 
 BLOCK_CELLS = 2**18  # work space that stays in a core's cache
-HEIGHTS = (2**11, 2**15)  # enough rows to keep BLAS busy; few enough to sum accurately
-TASK_BLOCKS = 4
+TASK_CELLS = 2**20  # enough work to hide the cost of handing it to a thread
+HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum accurately
 TPU_ROUNDOFF = 2.0**-44
 
 
@@ -90,10 +90,15 @@ class Passes:
         """The same passes, on hardware with true float64."""
         return self if self.roundoff == EPS else replace(self, devices=[])
 
+    @cached_property
+    def rows_at_hand(self) -> int:
+        """In the hosts' first blocks, which for arrays hold all the rows."""
+        count: int = sum(self.gather(0 if self.first is None else len(self.first.X), "at hand"))
+        return count
+
     def sample(self, size: int) -> Block:
         """About `size` rows spread over the hosts' first blocks, the same on every host."""
-        first = self.first
-        rows = sum(self.gather(0 if first is None else len(first.X), "sample size"))
+        first, rows = self.first, self.rows_at_hand
         if not rows:
             left_out = self.rows.left_out.missing + self.rows.left_out.unseen
             raise DataError(
@@ -110,43 +115,46 @@ class Passes:
         """Passes over only these host rows, such as a sample."""
         return Passes(replace(self.rows, read=lambda: iter([block])), self.width, devices=[])
 
-    def sum(self, work: Callable[..., Sums], *args: Any, **static: Any) -> Sums:
+    def sum(
+        self, work: Callable[..., Sums], *args: Any, cells: int = BLOCK_CELLS, **static: Any
+    ) -> Sums:
         """Σ work(block, *args, **static) over all blocks of all hosts, as NumPy arrays.
 
         `work` returns a tuple of arrays or `Wide`s. It must run in NumPy and under `jax.jit`,
-        where `args` are traced, and must add nothing for a row of zero weight.
+        where `args` are traced, and must add nothing for a row of zero weight. On the host, a
+        block has about `cells` values.
         """
-        bound = _bound(work, **static)
-        if self.placement:
-            height = self._device_height(precise=bool(static.get("cuts")))
-            sums = on_device.sum_blocks(bound, self._blocks(), args, height, self.placement)
+        bound, precise = _bound(work, **static), bool(static.get("cuts"))
+        height = min(self._height(cells // 2), MOST_TERMS) if precise else self._height(cells)
+        if not self.placement:
+            sums = self._on_threads(
+                lambda pieces: reduce(add, (bound(piece, *args) for piece in pieces)), height
+            )
         else:
-            sums = self._on_threads(lambda pieces: reduce(add, (bound(p, *args) for p in pieces)))
+            if self.placement[0].platform != "cpu":
+                height = on_device.chunk_height(self.width)
+                height = min(height, MOST_TERMS) if precise else height
+            sums = on_device.sum_blocks(bound, self._blocks(), args, height, self.placement)
         shares = self.gather(_pairwise(sums), (args, repr(static)))
         return reduce(add, (share for share in shares if share))
 
     def map(self, work: Callable[[Block], Result]) -> Iterator[Result]:
         """work(block) for each of this host's blocks in order, computed on the host."""
-        return chain.from_iterable(self._on_threads(lambda pieces: list(map(work, pieces))))
+        lists = self._on_threads(lambda pieces: list(map(work, pieces)), self._height(BLOCK_CELLS))
+        return chain.from_iterable(lists)
 
-    def _device_height(self, precise: bool) -> int:
-        """Extended precision holds only over so many rows at once."""
-        if self.placement[0].platform == "cpu":
-            return self._height
-        height = on_device.chunk_height(self.width)
-        return min(height, HEIGHTS[1]) if precise else height
+    def _height(self, cells: int) -> int:
+        return min(max(cells >> self.width.bit_length() - 1, HEIGHTS[0]), HEIGHTS[1])
 
-    @property
-    def _height(self) -> int:
-        return min(max(BLOCK_CELLS >> self.width.bit_length() - 1, HEIGHTS[0]), HEIGHTS[1])
-
-    def _on_threads(self, task: Callable[[Iterable[Block]], Result]) -> Iterator[Result]:
+    def _on_threads(
+        self, task: Callable[[Iterable[Block]], Result], height: int
+    ) -> Iterator[Result]:
         def run(rows: Block) -> Result:
             with np.errstate(all="ignore"):  # callers look for what is not finite
-                return task(rows.pieces(self._height))
+                return task(rows.pieces(height))
 
-        tasks = (rows for block in self.read() for rows in block.pieces(TASK_BLOCKS * self._height))
-        return in_threads(run, tasks)
+        span = height * max(1, round(TASK_CELLS / height / self.width))
+        return in_threads(run, (rows for block in self.read() for rows in block.pieces(span)))
 
 
 @lru_cache(maxsize=64)

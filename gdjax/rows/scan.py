@@ -24,7 +24,8 @@ class Table:
     def __init__(self, source: Any) -> None:
         self._beside: dict[str, Any] = {}
         self._stamps: dict[str, tuple[int, ...] | None] = {}
-        if is_frame(source):
+        self.from_files = not is_frame(source)
+        if not self.from_files:
             self.parts = [frame_part(source)]
         else:
             file = source if isinstance(source, File) else File(source)
@@ -63,7 +64,7 @@ class Table:
         total = 0
         rows_read = [0] * len(self.parts)
         stretches = ahead(self._finish, self._stretches(own, set(as_written)))
-        with closing(stretches), _progress(self.label, bool(self._stamps)) as report:
+        with closing(stretches), _progress(self.label, self.from_files) as report:
             for index, stretch in stretches:
                 part = self.parts[index]
                 row = part.first_row + rows_read[index]
@@ -89,7 +90,7 @@ class Table:
         positions = [[part.find(name) for name in names] for part in self.parts]
         for index, (part, wanted) in enumerate(zip(self.parts, positions, strict=True)):
             written = {i for i, name in zip(wanted, names, strict=True) if name in as_written}
-            guard = reading(part.label) if self._stamps else nullcontext()
+            guard = reading(part.label) if self.from_files else nullcontext()
             with guard, closing(part.read(wanted, written)) as stretches:
                 yield from ((index, stretch) for stretch in stretches)
 

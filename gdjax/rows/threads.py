@@ -10,8 +10,14 @@ from functools import cache
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+import numpy as np
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+# glibc gives freed memory back to the system until it has seen one block this large freed. Until
+# then, every temporary array would fault its pages in again, which takes longer than the sums.
+np.empty(31 * 2**20, np.uint8)
 
 _lock = threading.Lock()
 _limits: list[Any] = []  # one for each running pass; the first remembers the caller's setting
