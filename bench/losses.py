@@ -1,5 +1,6 @@
 """Other losses beside their peers: python -m bench.losses [SECTION…]"""
 
+import warnings
 from functools import partial
 
 import jax
@@ -31,11 +32,11 @@ def problem(loss, shape):
     )
 
 
-def row(loss, shape, X, y, peers, rounds=2):
+def row(loss, shape, X, y, peers, rounds=2, **more):
     def ours():
         return gdjax.fit(X, y, loss=loss).theta
 
-    result = contest(ours, peers, rounds=rounds)
+    result = contest(ours, peers, rounds=rounds, **more)
     return (loss, "{:,} × {}".format(*shape), *result.cells, f"{peak_bytes(ours) / X.nbytes:.1%}")
 
 
@@ -76,7 +77,12 @@ def robust():
         start = np.zeros(33)
         return minimize(cost_and_gradient, start, jac=True, method="L-BFGS-B", options=options).x
 
-    rows = [row("huber", SHAPES[0], X, y, {"L-BFGS-B": lbfgs}, rounds=1)]
+    def newton_step(theta):
+        """Rounding in J stops L-BFGS-B short of 1e-6."""
+        near = np.c_[np.ones(len(X)), X][abs(X @ theta[1:] + theta[0] - y) <= 1]
+        return theta - np.linalg.solve(near.T @ near / len(y), cost_and_gradient(theta)[1])
+
+    rows = [row("huber", SHAPES[0], X, y, {"L-BFGS-B": lbfgs}, rounds=1, polish=newton_step)]
     print_table("Huber", ("loss", "float64", *HEADER, "extra memory over X"), rows)
 
 
@@ -97,4 +103,5 @@ def gradient():
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", FutureWarning)
     main({run.__name__: run for run in (likelihoods, robust, gradient)})

@@ -51,17 +51,20 @@ def contest(
     peers: Mapping[str, Callable[[], Any]],
     tolerance: float = 1e-6,
     rounds: int = 3,
+    polish: Callable[[Any], Any] = lambda answer: answer,
     **also: Callable[[], Any],
 ) -> Contest:
-    """Race against peers, one of which at least must agree. `also` are timed but not compared.
+    """Race against peers, one of which at least must agree, if need be after `polish`.
 
-    The fastest peer counts even if its answer is off, and is then marked with its error.
+    `also` are timed but not compared. The fastest peer counts even if its answer is off, and is
+    then marked with its error.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         timings = race({"gdjax": ours, **peers, **also}, rounds)
-    errors = {name: distance(timings[name].result, timings["gdjax"].result) for name in peers}
-    if not any(error <= tolerance for error in errors.values()):
+    answer = timings["gdjax"].result
+    errors = {name: distance(timings[name].result, answer) for name in peers}
+    if not any(distance(polish(timings[name].result), answer) <= tolerance for name in peers):
         raise SystemExit(f"no peer agrees with gdjax: {errors}")
     fastest = min(peers, key=lambda name: timings[name].warm)
     mark = "" if errors[fastest] <= tolerance else f" (off by {errors[fastest]:.0e})"
