@@ -132,7 +132,11 @@ def test_forms_of_one_table(write, form):
         ('y,c\n1,u\n2,"v\n3,u\n4,"v\n5,u\n', "row 2: the quotes"),
         ("a,y\n$1,1\n$1,2\n$2,3\n$2,3\n", r"row 1, column 'a': '\$1' is not a number"),
         ("a,y\n" + "".join(f"{i % 12} kg,1\n" for i in range(48)), "'0 kg' is not a number"),
-        ("a,y\nkg,m\n1,2\n3,4\n", "row 1, column 'a': 'kg'"),
+        ("a,y\nkg,m\n1,2\n3,4\n", "two rows of words.*kg.*units"),
+        ("Sales, north\na,y\n1,2\n3,4\n", "two rows of words.*option skip"),
+        ("c,y\nu,1\nv,2\nu,3\nTotal (all),6\n", "looks like totals"),
+        ("c,y\nu,1\nv,2\nu,3\nAverage,2\n", "looks like totals"),
+        ("d,y\n13/01/2024,1\n01/14/2024,2\n", "not a date.*date_format"),
         ("a,a,y\n" + BODY, "2 columns named 'a'"),
         ("a,b,z\n" + BODY, "no column 'y'; nearest"),
         (BODY, "no column 'y'.*no header row"),
@@ -178,11 +182,32 @@ def test_ambiguity_names_the_option_that_settles_it(
 
 
 @pytest.mark.parametrize(
-    "option", [{"decimal": ";"}, {"separator": "::"}, {"skip": -1}, {"encoding": "none"}]
+    "option",
+    [
+        {"decimal": ";"},
+        {"separator": "::"},
+        {"skip": -1},
+        {"encoding": "none"},
+        {"date_format": "%Y%Y"},
+    ],
 )
 def test_bad_options(option):
     with pytest.raises(DataError, match=next(iter(option))):
         File("table.csv", **option)
+
+
+@pytest.mark.parametrize(
+    "form", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y %H:%M", "%d %b %Y", "%B %d, %Y"]
+)
+def test_dates_that_show_their_order_need_no_option(write, form):
+    days = [datetime.date(1970, 1, 1) + datetime.timedelta(day) for day in (1, 12, 32)]
+    path = write("d;y\n" + "".join(f"{day:{form}};1\n" for day in days))
+    assert_array_equal(whole(open_table(path, "y"))[:, 0], [1, 12, 32])
+
+
+def test_grouped_whole_numbers_need_no_decimal_mark(write):
+    path = write("a;y\n1 000;2'500\n-12 345 678;7\n")
+    assert_array_equal(whole(open_table(path, "y")), [[1000, 2500], [-12345678, 7]])
 
 
 @pytest.mark.parametrize(

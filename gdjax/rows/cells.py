@@ -3,6 +3,8 @@
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ BOOLEANS = {"false": 0.0, "true": 1.0}
 
 NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)", re.IGNORECASE)
 _GROUPED = {
+    None: re.compile(r"[-+]?[1-9]\d{0,2}(['’\s]\d{3})+"),
     ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'’\s]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'’\s]\d{3})+(,\d*)?"),
 }
@@ -32,6 +35,14 @@ DATE_LIKE = re.compile(
     re.IGNORECASE,
 )
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(.*)")
+_DATE_FORMATS = [
+    date + time
+    for date in [
+        *(mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"))),
+        *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"),
+    ]
+    for time in ("", " %H:%M", " %H:%M:%S")
+]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -59,8 +70,8 @@ def number(cell: str, spelling: Spelling) -> float:
     if is_blank(cell):
         return math.nan
     digits = cell.strip().replace("−", "-")
-    if spelling.decimal and _GROUPED[spelling.decimal].fullmatch(digits):
-        digits = re.sub(rf"[^-\d{spelling.decimal}]", "", digits)
+    if _GROUPED[spelling.decimal].fullmatch(digits):
+        digits = re.sub(rf"[^-\d{spelling.decimal or ''}]", "", digits)
     if spelling.decimal == ",":
         digits = digits.translate(_SWAP_MARKS)
     if not NUMBER.fullmatch(digits):
@@ -109,6 +120,17 @@ def is_date(cell: str, spelling: Spelling) -> bool:
         return bool(DATE_LIKE.fullmatch(cell) or (spelling.date_format and days(cell, spelling)))
     except ValueError:
         return False
+
+
+def find_date_format(sample: Iterable[str]) -> str | None:
+    """The format of the dates that end with the year, if the sample leaves no doubt of it."""
+    dates = [c for c in set(sample) if DATE_LIKE.fullmatch(c) and not _YEAR_FIRST.fullmatch(c)]
+    fitting = []
+    for form in _DATE_FORMATS if dates else ():
+        with suppress(ValueError):
+            if all(datetime.strptime(date, form) for date in dates):
+                fitting.append(form)
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def label(cell: str) -> str:

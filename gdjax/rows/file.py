@@ -2,8 +2,10 @@
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, datetime
 from typing import TypeAlias
 
 from gdjax.errors import DataError
@@ -55,6 +57,11 @@ class File:
             "".encode(self.encoding)
         except LookupError:
             raise DataError(f"{self.encoding!r} is not a known encoding") from None
+        try:
+            if form := self.date_format:
+                datetime.strptime(datetime.now(UTC).strftime(form), form)
+        except (ValueError, re.error):
+            raise DataError(f"the option date_format is not a strptime format: {form!r}") from None
 
     def paths(self) -> list[str]:
         """The files meant, in the order given, and sorted within each glob."""

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from gdjax.errors import DataError
-from gdjax.rows.cells import is_blank, is_value
+from gdjax.rows.cells import Spelling, find_date_format, is_blank, is_value
 from gdjax.rows.file import File
 
 Row: TypeAlias = list[str]  # stripped cells
 
 SAMPLE_ROWS = 200
-_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?\b.*|(sum|mean|average):?", re.IGNORECASE)
 # 1.234 and 1,234 could be thousands. Any other use of a mark shows it to be the decimal one.
 _EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL = re.compile(r"[-+−]?(?:\d*|\d{1,3}(?:([.,'’\s])\d{3})+)(?!\1)([.,])\d+(?:[eE][-+]?\d+)?")
@@ -129,6 +129,12 @@ def _find_header(rows: Sequence[Row], width: int, file: File, label: str) -> int
                 f"({_shown(rows[header])}): set the option skip to the number of lines above "
                 "the table"
             )
+    if (below := header + 1) in candidates and not count(rows[below])[1]:
+        raise DataError(
+            f"{label} has two rows of words above its numbers ({_shown(rows[header])} and "
+            f"{_shown(rows[below])}): set the option skip to the number of lines above the names, "
+            "and delete any row of units"
+        )
     words, values = count(rows[header])
     numbers = [cell for cell in rows[header] if is_value(cell)]
     in_order = all(map(str.isdecimal, numbers)) and numbers == sorted(set(numbers), key=int)
@@ -162,7 +168,14 @@ def _shown(row: Row) -> str:
     return repr(" | ".join(trimmed(row))[:80])
 
 
-def find_decimal(rows: Sequence[Row], separator: str, label: str) -> str | None:
+def find_spelling(rows: Sequence[Row], separator: str, file: File, label: str) -> Spelling:
+    return Spelling(
+        file.decimal or _find_decimal(rows, separator, label),
+        file.date_format or find_date_format(cell for row in rows for cell in row),
+    )
+
+
+def _find_decimal(rows: Sequence[Row], separator: str, label: str) -> str | None:
     """The decimal mark, or None if these rows do not show it."""
     sure: Counter[str] = Counter()
     unsure: Counter[str] = Counter()

@@ -6,7 +6,7 @@ from typing import Any
 from gdjax.errors import DataError
 from gdjax.rows.cells import Spelling
 from gdjax.rows.file import File
-from gdjax.rows.layout import SAMPLE_ROWS, find_decimal, find_layout, refuse_totals
+from gdjax.rows.layout import SAMPLE_ROWS, find_layout, find_spelling, refuse_totals
 from gdjax.rows.parts import Part, Stretches, listed, sliced
 from gdjax.rows.values import Text
 
@@ -22,7 +22,7 @@ def sheet_part(path: str, file: File) -> Part:
 
     # Only numbers that were typed as text can have a decimal comma.
     typed = [[cell for cell in row if isinstance(cell, str)] for row in stored[:SAMPLE_ROWS]]
-    spelling = Spelling(file.decimal or find_decimal(typed, "", path), file.date_format)
+    spelling = find_spelling(typed, "", file, path)
     rows = [[_written(cell, spelling) for cell in row[margin:]] for row in stored]
     if file.footer is None:
         refuse_totals(rows[1:], path)

@@ -8,15 +8,14 @@ from functools import partial
 from operator import length_hint
 
 from gdjax.rows import cells
-from gdjax.rows.cells import Spelling
 from gdjax.rows.chunks import Chunk, chunks
 from gdjax.rows.fields import ALIGNED, Parser, is_comment, likely_type, split
 from gdjax.rows.file import File
 from gdjax.rows.layout import (
     SAMPLE_ROWS,
     Row,
-    find_decimal,
     find_layout,
+    find_spelling,
     refuse_totals,
     usual_width,
 )
@@ -48,7 +47,7 @@ def text_part(path: str, file: File, alone: bool) -> Part:
     offset = sum(map(len, raw[:above]))
 
     body = [row for row in rows[layout.start :] if len(row) >= layout.width]
-    spelling = Spelling(file.decimal or find_decimal(body, separator, path), file.date_format)
+    spelling = find_spelling(body, separator, file, path)
     types = [likely_type([row[i] for row in body], spelling) for i in range(layout.width)]
     small = alone and done == 1 and len(head) < SMALL_BYTES
     parser = Parser(separator, layout, spelling, None if small else types)
