@@ -262,3 +262,27 @@ def test_the_plot_shows_the_order_of_the_remainder(factor, order):
 def test_bad_input(f, x, message):
     with pytest.raises(DataError, match=message):
         check_gradient(f, x)
+
+
+def test_a_clear_slope_keeps_f_on_its_side_of_zero():
+    """Heron's iteration for a square root, say, never ends below zero."""
+    seen = []
+
+    def root(a):
+        seen.append(float(a))
+        return math.sqrt(a)
+
+    assert check_gradient(root, 2.0, grad=lambda a: 0.5 / math.sqrt(a)).ok
+    assert min(seen) > 0
+
+
+@pytest.mark.parametrize("factor", [-1, 0, 2])
+def test_a_random_cost_never_confirms_a_wrong_gradient(factor):
+    draws = np.random.default_rng(0)
+
+    def on_a_batch(theta):
+        rows = draws.integers(len(y), size=3)
+        return cost(theta, X[rows], y[rows])
+
+    for _ in range(10):
+        assert not check_gradient(on_a_batch, theta, grad=lambda t: factor * gradient(t)).ok

@@ -81,7 +81,9 @@ class Differences:
             return cost(len(OFFSETS), lambda i: x + np.outer(OFFSETS[i], move))[:, None]
 
         self.cost = cost
-        self.value = cost(1, lambda i: np.tile(x, (len(i), 1)))[0]
+        repeats = cost(3, lambda i: np.tile(x, (len(i), 1)))
+        self.value = repeats[0]
+        self.random = bool(np.ptp(repeats) > 1e-4 * abs(self.value))  # as with unseeded batches
         absolute, relative = 2 * measure_noise(sample, x)[:, 0]
         self.noise = absolute + cost.epsilon * abs(self.value) / 2
         self.epsilon = max(cost.epsilon, min(relative, 2.0**-23))  # how the noise grows with f
@@ -92,14 +94,16 @@ class Differences:
         large = np.maximum(sizes, 1)
         lowest = np.where(sizes > 0, np.maximum(1e-15 * sizes, 1e-300), 1e-21)
         if len(lines.x) <= SHORTCUT_ABOVE:
-            found = self._climb(lines, lowest, 100 * large)
+            # Change no sign unless need be: outside its domain, an iterative f may never return.
+            found = self._climb(lines, lowest, 5e14 * lowest)
+            rough = ~(found.error + found.kink < 1e-10 * np.abs(found.slope))
         else:
             first = 3e-3 * np.maximum(sizes, np.median(sizes) or 1)
             found = self._climb(lines, first, first * RATIO**4.5)
             rough = ~(found.error + found.kink <= 3e-9 * found.steepest) | (found.steepest == 0)
-            if rough.any():
-                _update(found, rough, self._climb(lines[rough], lowest[rough], 100 * large[rough]))
-            found.exhausted[~rough] = True
+        if rough.any():
+            _update(found, rough, self._climb(lines[rough], lowest[rough], 100 * large[rough]))
+        found.exhausted[~rough] = True
         faint = ~found.exhausted & (found.kink == 0)
         faint &= found.error > 1e-7 * np.abs(found.slope)
         if faint.any():

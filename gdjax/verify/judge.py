@@ -77,6 +77,8 @@ def judge(
     unused = (np.abs(claimed) <= rounding) & ~(np.abs(second) > rounding + np.abs(claimed))
     flat = (tolerance < RESOLUTION * slopes.steepest) & ~hidden
     confirmed = unused | ((resolved | flat) & ~(slopes.drowned.all() & lines.x.any()))
+    if differences.random:  # its noise can hide a large slope, which would pass for a zero
+        confirmed &= resolved
     unsure = ~wrong & (~confirmed | (slopes.kink > 0) | np.isnan(reference))
     faint = (np.abs(reference) < 1e-4 * slopes.steepest) & (tolerance > 1e-6 * np.abs(reference))
     level = flat & (faint | ~resolved) & ~wrong & ~unsure
