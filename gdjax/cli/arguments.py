@@ -96,7 +96,7 @@ def _model(parser: ArgumentParser, task: str) -> None:
 
     add = parser.add_argument_group("descent").add_argument
     if task == "sweep":
-        add("--learning-rates", metavar="LIST", type=numbers, help="such as 0.001,0.01,0.1")
+        add("--learning-rates", metavar="LIST", type=numbers, required=True, help="such as 0.01,1")
     else:
         add("--learning-rate", metavar="RATE", type=float, help="run the textbook update")
     add("--steps", metavar="N", type=int, help="exactly this many with a rate, else the most")

@@ -163,12 +163,12 @@ def shuffled(passes: Passes, count: int, seed: int, in_memory: bool) -> Folds:
     """The folds of scikit-learn's shuffled KFold: of all rows, or of each window of a stream."""
     length = _length(passes) if in_memory else None
     most = max(HELD_CELLS // (len(passes.rows.names) + len(passes.rows.targets)), WINDOW)
-    limit = WINDOW if length is None else sum(passes.gather(length))
-    if 0 < limit < count:  # having no rows at all gets its own error
-        raise DataError(f"folds must be at most {limit:,} for these rows, not {count:,}")
+    _check_count(count, WINDOW if length is None else sum(passes.gather(length)))
 
     def deal(blocks: Iterator[Block]) -> Iterator[Block]:
         held, window = ([], length) if length is not None else _first_window(blocks, most)
+        if jax.process_count() == 1:  # or other hosts may fill the folds
+            _check_count(count, window)
         random, waiting = np.random.RandomState(seed), np.empty(0, np.min_scalar_type(count))
         sizes = window // count + (np.arange(count) < window % count)
         ordered = np.arange(count, dtype=waiting.dtype).repeat(sizes)
@@ -180,6 +180,11 @@ def shuffled(passes: Passes, count: int, seed: int, in_memory: bool) -> Folds:
             yield block._replace(groups=groups)
 
     return Folds(passes, tuple(range(count)), deal, forward=False)
+
+
+def _check_count(count: int, rows: int) -> None:
+    if 0 < rows < count:  # having no rows at all gets its own error
+        raise DataError(f"folds must be at most {rows:,} for these rows, not {count:,}")
 
 
 def _length(passes: Passes) -> int:
