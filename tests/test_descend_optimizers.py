@@ -1,11 +1,14 @@
 """Optimisers, batches and resuming."""
 
+from itertools import permutations
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import chisquare, kstest
 
 from gdjax import DataError, DivergenceError, cost, descend
 from tests.five_points import BEST, HESSIAN, ZERO, X, Y, cost_of, iterate
@@ -71,6 +74,30 @@ def test_each_epoch_is_a_fresh_shuffle(rows):
     assert all(len(set(epoch)) == 12 for epoch in epochs)
     assert len(np.unique(epochs, axis=0)) == 4
     assert len(np.unique(epochs)) == rows
+
+
+@pytest.mark.parametrize("rows", [2, 4, 5])
+def test_every_order_is_equally_likely(rows):
+    options = {"learning_rate": 0.1, "steps": 6000 * rows - 1, "batch_size": 1}
+    epochs = descend(sum_of_rows, 0.0, np.arange(rows * 1.0), **options).costs.reshape(-1, rows)
+    orders, counts = np.unique(epochs, axis=0, return_counts=True)
+    assert_array_equal(orders, list(permutations(range(rows))))
+    assert chisquare(counts).pvalue > 1e-3
+
+
+def test_batches_of_sorted_rows_vary_as_random_samples_do():
+    rows, size = 100_003, 50
+    options = {"learning_rate": 0.1, "steps": rows // size - 1, "batch_size": size}
+    sums = descend(sum_of_rows, 0.0, np.linspace(-1, 1, rows), **options).costs
+    assert kstest(sums / np.sqrt(size / 3), "norm").pvalue > 1e-3
+
+
+def test_batches_need_no_work_space_for_all_the_rows():
+    def go(rows):
+        return descend(sum_of_rows, 0.0, rows, learning_rate=0.1, steps=10, batch_size=4)
+
+    memory = jax.jit(go).lower(jax.ShapeDtypeStruct((2**24,), float)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 2**14
 
 
 def test_batches_depend_only_on_the_key():

@@ -132,7 +132,7 @@ def _judge(
         converged = plan.until(point.theta, point.grad, costs[0], costs[1], *inputs.shared)
     elif plan.stops_early:
         # Checks fall on the same steps however the run is cut into stretches or resumed.
-        due = _is_due(plan, point, k + count)
+        due = _is_due(plan, inputs, k + count)
         converged, checked = lax.cond(
             stopping.in_any_lane(due),
             lambda: stopping.check(plan, inputs, point, old.watch, k + count, costs[count - 1]),
@@ -148,11 +148,11 @@ def _gap(k: Array) -> Array:
     return jnp.minimum(1 << (31 - lax.clz(jnp.maximum(k // 8, 1))), BLOCK)
 
 
-def _is_due(plan: Plan, point: Point, k: Array) -> Array:
+def _is_due(plan: Plan, inputs: Inputs, k: Array) -> Array:
     """Whether step k has a check. A check reads all the data, so batches get one an epoch."""
     due = k % _gap(k) == 0
-    if point.shuffle and plan.batch_size:
-        due &= k % (len(point.shuffle.order) // plan.batch_size) < _gap(k)
+    if plan.batch_size:
+        due &= k % (inputs.rows // plan.batch_size) < _gap(k)
     return due
 
 

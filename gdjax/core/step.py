@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from gdjax.core import shuffle
 from gdjax.errors import DataError
 
 Tree: TypeAlias = Any  # a pytree of arrays
@@ -33,11 +34,9 @@ class Inputs(NamedTuple):
     learning_rate: Any
     tol: Any
 
-
-class Shuffle(NamedTuple):
-    key: Array  # as raw integers
-    epoch: Array
-    order: Array  # (m,), the rows in that epoch's order
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
 
 
 class Point(NamedTuple):
@@ -47,7 +46,7 @@ class Point(NamedTuple):
     cost: Array
     grad: Tree
     optimizer_state: Tree
-    shuffle: Shuffle | None
+    salts: Array | None  # what sets the shuffles, if there are batches
 
 
 def objective(plan: Plan, inputs: Inputs, rows: Array | None = None) -> Callable[[Tree], Array]:
@@ -70,62 +69,46 @@ def is_real(value: Any) -> bool:
 
 def first_point(plan: Plan, inputs: Inputs, theta0: Tree, key: Any) -> Point:
     theta = jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a, float)), theta0)
-    shuffle = None
-    if plan.batch_size:
-        rows = len(jax.tree.leaves(inputs.data)[0])
-        shuffle = Shuffle(jax.random.key_data(key), jnp.int32(-1), jnp.arange(rows))
+    salts = shuffle.draw_salts(key) if plan.batch_size else None
     state = plan.optimizer.init(theta) if plan.optimizer else None
-    return evaluate(plan, inputs, Point(theta, jnp.zeros(()), None, state, shuffle), jnp.int32(0))
+    return evaluate(plan, inputs, Point(theta, jnp.zeros(()), None, state, salts), jnp.int32(0))
 
 
 def evaluate(plan: Plan, inputs: Inputs, point: Point, k: Array) -> Point:
     """Fill in J and J′ for the θ that k steps reached."""
-    shuffle, rows = _batch(plan, point.shuffle, k)
+    rows = _batch(plan, inputs, point, k)
     cost, grad = jax.value_and_grad(objective(plan, inputs, rows))(point.theta)
-    return point._replace(cost=cost, grad=grad, shuffle=shuffle)
+    return point._replace(cost=cost, grad=grad)
 
 
 def step(plan: Plan, inputs: Inputs, point: Point, k: Array) -> Point:
     """Go from the point after k steps to the next, updating all of θ at once."""
-    theta, cost, grad, state, shuffle = point
+    theta, cost, grad, state, salts = point
     if plan.optimizer is None:
         moved = jax.tree.map(lambda t, g: t - inputs.learning_rate * g, theta, grad)
     else:
         import optax
 
-        value_fn = objective(plan, inputs, _batch(plan, shuffle, k)[1])
+        value_fn = objective(plan, inputs, _batch(plan, inputs, point, k))
         updates, new_state = optax.with_extra_args_support(plan.optimizer).update(
             grad, state, theta, value=cost, grad=grad, value_fn=value_fn
         )
         moved, state = optax.apply_updates(theta, updates), _cast_like(new_state, state)
         last = state[-1] if type(state) is tuple and state else None
-        if isinstance(last, optax.ScaleByZoomLinesearchState) and not (shuffle or plan.prox):
+        if isinstance(last, optax.ScaleByZoomLinesearchState) and salts is None and not plan.prox:
             # The line search of L-BFGS has already evaluated the new θ.
-            return Point(moved, last.value.astype(cost.dtype), last.grad, state, shuffle)
+            return Point(moved, last.value.astype(cost.dtype), last.grad, state, salts)
     if plan.prox:
         moved = plan.prox(moved, inputs.learning_rate, *inputs.shared)
     moved = _cast_like(moved, theta)
-    return evaluate(plan, inputs, Point(moved, cost, grad, state, shuffle), k + 1)
+    return evaluate(plan, inputs, Point(moved, cost, grad, state, salts), k + 1)
 
 
 def _cast_like(tree: Tree, model: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), tree, model)
 
 
-def _batch(plan: Plan, shuffle: Shuffle | None, k: Array) -> tuple[Shuffle | None, Array | None]:
-    """The rows of batch k. An epoch is ⌊m / batch_size⌋ batches from a fresh permutation."""
-    if shuffle is None or plan.batch_size is None:
-        return None, None
-    epoch, place = jnp.divmod(k, len(shuffle.order) // plan.batch_size)
-
-    def reshuffle(old: Shuffle) -> Shuffle:
-        # This is `epoch`. Seeming to depend on `old` keeps XLA from hoisting the shuffle out.
-        due = jnp.where(old.epoch != epoch, epoch, old.epoch)
-        key = jax.random.fold_in(jax.random.wrap_key_data(old.key), due)
-        return Shuffle(old.key, epoch, jax.random.permutation(key, len(old.order)))
-
-    # This runs at most once. A `cond` would copy the order at every step.
-    shuffle = lax.while_loop(lambda old: old.epoch != epoch, reshuffle, shuffle)
-    return shuffle, lax.dynamic_slice_in_dim(
-        shuffle.order, place * plan.batch_size, plan.batch_size
-    )
+def _batch(plan: Plan, inputs: Inputs, point: Point, k: Array) -> Array | None:
+    if point.salts is None or plan.batch_size is None:
+        return None
+    return shuffle.batch(point.salts, inputs.rows, plan.batch_size, k)
