@@ -74,3 +74,8 @@ def test_float32_stays_float32():
 def test_shapes_that_do_not_match_are_refused(arrays):
     with pytest.raises(gdjax.DataError, match=r"\(\d"):
         gdjax.cost(*arrays)
+
+
+def test_integers_do_not_overflow():
+    theta, X, y = np.uint8([1]), np.uint8([[1], [2]]), np.uint8([5, 30])
+    assert gdjax.cost(theta, X, y) == (4**2 + 28**2) / 4

@@ -257,3 +257,31 @@ def test_a_fit_of_arrays_predicts_a_file_with_no_names(tmp_path):
     np.savetxt(tmp_path / "new.txt", X[:5])
     fit = gdjax.fit(X, y)
     np.testing.assert_allclose(fit.predict(tmp_path / "new.txt"), with_ones(X[:5]) @ fit.theta)
+
+
+@pytest.mark.parametrize(
+    ("given", "plain"),
+    [
+        ({"steps": np.int8(127)}, {"steps": 127}),
+        ({"degree": {np.int64(0): np.int64(2)}}, {"degree": 2}),
+        ({"l2": jnp.array(0.5, "float32")}, {"l2": 0.5}),
+        ({"l1": np.longdouble(0.25), "seed": np.uint32(2**32 - 1)}, {"l1": 0.25}),
+    ],
+)
+def test_options_may_be_numpy_or_jax_numbers(given, plain):
+    assert np.array_equal(gdjax.fit(x5, y5, **given).theta, gdjax.fit(x5, y5, **plain).theta)
+
+
+@pytest.mark.parametrize(
+    "options", [{"seed": jax.random.key(0)}, {"loss": ["huber"]}, {"intercept": np.ones(2)}]
+)
+def test_an_option_of_the_wrong_type_is_named(options):
+    with pytest.raises(gdjax.DataError, match=next(iter(options))):
+        gdjax.fit(x5, y5, **options)
+
+
+def test_predict_blocks_has_the_defaults_of_predict():
+    fit = gdjax.fit(x5, y5)
+    np.testing.assert_allclose(np.hstack(list(fit.predict_blocks(x5))), [0.785 + 0.425 * x5])
+    with pytest.raises(gdjax.DataError, match="level"):
+        fit.predict(x5, "mean", None)

@@ -1,6 +1,7 @@
 """Losses other than the squared, against statsmodels, scikit-learn and SciPy."""
 
 import warnings
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -216,3 +217,46 @@ def test_a_bad_label_in_a_file_is_placed_by_the_files_own_rows(tmp_path):
     (tmp_path / "votes.csv").write_text("x,y\n1,0\nNA,1\n3,2\n4,1\n")
     with pytest.raises(gdjax.DataError, match=r"votes.csv.*row 3.*from 0 to 1, not 2"):
         gdjax.fit(tmp_path / "votes.csv", "y", loss="logistic")
+
+
+@pytest.mark.parametrize("kind", [float, np.atleast_1d])
+def test_a_loss_is_read_afresh_at_each_fit(kind):
+    def shifted(h, y):
+        return (h - y - shift) ** 2
+
+    x = np.arange(5.0)
+    for value in (1, 2):
+        shift = kind(value)
+        np.testing.assert_allclose(gdjax.fit(x, 3 * x, loss=shifted).theta, [value, 3])
+
+
+def test_a_loss_need_not_be_hashable():
+    @dataclass
+    class Shifted:
+        shift: float
+
+        def __call__(self, h, y):
+            return (h - y - self.shift) ** 2
+
+    x = np.arange(5.0)
+    np.testing.assert_allclose(gdjax.fit(x, 3 * x, loss=Shifted(2)).theta, [2, 3])
+
+
+@pytest.mark.parametrize("loss", [lambda h, y: np.cosh(h - y), lambda r: r**2, gdjax.huber])
+def test_a_loss_that_cannot_be_traced_is_refused(loss):
+    with pytest.raises(gdjax.DataError, match=r"function of \(prediction, y\), written with jax"):
+        gdjax.fit([1, 2, 3], [1, 2, 4], loss=loss)
+
+
+def test_hubers_delta_is_any_positive_number():
+    assert gdjax.huber(np.array(0.5)) == gdjax.huber(jnp.array(0.5)) == gdjax.huber(0.5)
+    for delta in (None, "1", 0):
+        with pytest.raises(gdjax.DataError, match="delta"):
+            gdjax.huber(delta)
+
+
+@pytest.mark.parametrize("dtype", [np.longdouble, ">f8"])
+def test_targets_of_types_that_jax_lacks(dtype):
+    x = np.arange(256.0)
+    fit = gdjax.fit(x, (3 * x + 2).astype(dtype), loss="huber")
+    np.testing.assert_allclose(fit.theta, [2, 3])

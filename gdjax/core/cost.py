@@ -36,6 +36,7 @@ def cost(
     theta, X, y = jnp.asarray(theta), jnp.asarray(X), jnp.asarray(y)
     if X.ndim != 2 or theta.ndim not in (1, 2) or X.shape[1] != len(theta):
         raise DataError(f"X must be (m, p) and theta (p,) or (p, k), not {X.shape}, {theta.shape}")
+    theta = theta.astype(jnp.result_type(theta, float))  # integer squares would overflow
     h = jnp.matmul(X, theta, precision="highest")
     if y.shape[:1] != h.shape[:1] or y.size != h.size or not len(X):
         raise DataError(f"y has shape {y.shape}, but X @ theta has shape {h.shape}, with m ≥ 1")

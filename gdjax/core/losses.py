@@ -1,15 +1,17 @@
 """Losses: functions of (prediction, y) that return one value for each row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln, xlogy
 
+from gdjax.core.options import real_number
 from gdjax.errors import DataError, suggestion
 
 RowLoss: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
@@ -32,6 +34,7 @@ class Loss:
     domain: tuple[float, float] = (-math.inf, math.inf)  # of y
     likelihood: Likelihood | None = field(default=None, repr=False)
     delta: float | None = None
+    trace: Hashable = field(default=None, repr=False)  # what the user's function now computes
 
     def __call__(self, prediction: jax.Array, y: jax.Array) -> jax.Array:
         return self.function(prediction, y)
@@ -65,16 +68,19 @@ poisson = Loss(
 )
 
 
-@cache
 def huber(delta: float = 1.0) -> Loss:
     """The loss r²/2 for residuals |r| ≤ δ, and δ(|r| − δ/2) beyond, which resists outliers."""
-    if not 0 < delta < math.inf:
-        raise DataError(f"huber's delta must be a positive number, not {delta!r}")
+    if delta is None:
+        raise DataError("huber's delta must be a number, not None")
+    return _huber(real_number("huber's delta", delta))
 
+
+@cache
+def _huber(delta: float) -> Loss:
     def loss(h: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where(abs(h - y) <= delta, (h - y) ** 2 / 2, delta * (abs(h - y) - delta / 2))
 
-    return Loss("huber", loss, delta=float(delta))
+    return Loss("huber", loss, delta=delta)
 
 
 def as_loss(loss: str | RowLoss) -> Loss:
@@ -82,11 +88,26 @@ def as_loss(loss: str | RowLoss) -> Loss:
     if isinstance(loss, Loss):
         return loss
     if callable(loss):
-        return Loss("custom", loss)
+        return Loss(
+            "custom", loss if isinstance(loss, Hashable) else partial(loss), trace=_trace(loss)
+        )
     known = {each.name: each for each in (squared, huber(1.0), logistic, poisson)}
-    if loss not in known:
+    if not isinstance(loss, str) or loss not in known:
         raise DataError(f"unknown loss {loss!r}; {suggestion(str(loss), known)}")
     return known[loss]
+
+
+def _trace(loss: RowLoss) -> Hashable:
+    """The loss's operations and constants, so that a change in a value it reads compiles anew."""
+    try:
+        with jax.enable_x64(True):  # JAX keeps the trace of a function that it has seen
+            traced = jax.make_jaxpr(lambda h, y: loss(h, y))(np.zeros(8), np.zeros(8))
+    except (TypeError, DataError) as error:
+        raise DataError(
+            "the loss must be a function of (prediction, y), written with jax.numpy: "
+            + str(error).partition("\n")[0]
+        ) from error
+    return str(traced), *(np.asarray(constant).tobytes() for constant in traced.consts)
 
 
 def restored(name: str, delta: float | None) -> Loss:

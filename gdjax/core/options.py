@@ -1,7 +1,7 @@
 """Checks on the arguments of a descent."""
 
 import math
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import jax
@@ -14,16 +14,22 @@ from gdjax.errors import DataError
 MOST_STEPS = 2**31 - 2**8  # steps are counted in 32 bits
 
 
-def whole_number(name: str, value: Any, least: int) -> int | None:
+def _plain(value: Any) -> Any:
+    """A NumPy or JAX number as Python's, and anything else as it is."""
+    lone = getattr(value, "shape", None) == () and isinstance(value.dtype, np.dtype)
+    return value.item() if lone else value
+
+
+def whole_number(name: str, value: Any, least: int, most: int = MOST_STEPS) -> int | None:
     if value is None:
         return None
     if isinstance(value, jax.core.Tracer):
         raise DataError(f"{name} sets array shapes, so it must be static under a JAX transform")
-    number = value.item() if getattr(value, "shape", None) == () else value
+    number = _plain(value)
     if isinstance(number, bool) or not isinstance(number, Integral):
         raise DataError(f"{name} must be an integer, not {value!r}")
-    if not least <= int(number) <= MOST_STEPS:
-        raise DataError(f"{name} must be from {least} to {MOST_STEPS:,}, not {value}")
+    if not least <= int(number) <= most:
+        raise DataError(f"{name} must be from {least} to {most:,}, not {value}")
     return int(number)
 
 
@@ -31,10 +37,10 @@ def real_number(name: str, value: Any, *, zero: bool = False) -> Any:
     """A positive number as a Python float, which leaves θ's dtype alone. Tracers pass through."""
     if value is None or (isinstance(value, jax.core.Tracer) and not value.shape):
         return value
-    number = value.item() if getattr(value, "shape", None) == () else value
-    if isinstance(number, bool) or not isinstance(number, int | float):
+    number = _plain(value)
+    if isinstance(number, bool) or not isinstance(number, Real):
         raise DataError(f"{name} must be one number, not {value!r}")
-    if not 0 <= number < math.inf or (number == 0 and not zero):
+    if not 0 <= float(number) < math.inf or (number == 0 and not zero):
         raise DataError(f"{name} must be finite and {'≥' if zero else '>'} 0, not {value}")
     return float(number)
 

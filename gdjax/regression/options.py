@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,16 +52,18 @@ class Options:
     device: Any = None
 
     def __post_init__(self) -> None:
-        as_loss(self.loss)
-        real_number("learning_rate", self.learning_rate)
-        real_number("tol", self.tol, zero=True)
-        for name in ("l2", "l1"):
-            if real_number(name, getattr(self, name), zero=True) is None:
-                raise DataError(f"{name} must be a number, not None")
-        for name, least in (("steps", 0), ("batch_size", 1), ("record_every", 1), ("seed", 0)):
-            whole_number(name, getattr(self, name), least)
+        # Plain Python numbers, since an int8 would overflow and a JAX scalar would round sums.
+        keep = partial(object.__setattr__, self)
+        keep("loss", as_loss(self.loss))
+        for name in ("learning_rate", "tol", "l2", "l1"):
+            keep(name, real_number(name, getattr(self, name), zero=name != "learning_rate"))
+        if self.l2 is None or self.l1 is None:
+            raise DataError("l2 and l1 must be numbers, not None")
+        for name, least in (("steps", 0), ("batch_size", 1), ("record_every", 1)):
+            keep(name, whole_number(name, getattr(self, name), least))
+        keep("seed", whole_number("seed", self.seed, 0, 2**32 - 1))
         for name in ("intercept", "standardize"):
-            if getattr(self, name) not in (True, False):
+            if np.ndim(getattr(self, name)) or getattr(self, name) not in (True, False):
                 raise DataError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.batch_size and not self.textbook:
             raise DataError("batch_size needs a learning_rate or an optimizer")

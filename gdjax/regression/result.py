@@ -128,7 +128,11 @@ class Fit:
         return parts[0] if interval is None else Interval(*parts)
 
     def predict_blocks(
-        self, X: Any, interval: str | None, level: float, unseen: Literal["error", "nan"]
+        self,
+        X: Any,
+        interval: str | None = None,
+        level: float = 0.95,
+        unseen: Literal["error", "nan"] = "error",
     ) -> Iterator[Floats]:
         """`predict` in flat memory: blocks (1, b), or (3, b) with the interval's two ends."""
         known, axes, reach = self.uncertainty, None, 0.0

@@ -16,7 +16,7 @@ def critical_value(level: float, freedom: float) -> float:
     """The number of standard errors on each side of a confidence interval."""
     from scipy.special import stdtrit
 
-    if not 0 < level < 1:
+    if level is None or not 0 < level < 1:
         raise DataError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
     return float(stdtrit(freedom, (1 + level) / 2))
 

@@ -75,6 +75,7 @@ def differentiate(h: Array, block: Block, pivot: Array, loss: Loss, second: bool
     parts = [h, block.y[:, 0], xp.ones(rows) if block.weights is None else block.weights]
     if xp is not np:
         return tuple(_differentiate(*parts, pivot, loss, second))
+    parts = [np.asarray(part, float) for part in parts]
     if extra := max(256, 2 ** (rows - 1).bit_length()) - rows:
         parts = [np.concatenate([part, np.zeros(extra)]) for part in parts]
     with float64_on():

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import combinations_with_replacement, groupby, product
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -155,6 +156,6 @@ def _position(columns: Sequence[Column], key: Any) -> int:
         matches = [at for at, name in enumerate(names) if spelling(name) == spelling(key)]
         if len(matches) == 1:
             return matches[0]
-    if isinstance(key, int) and 0 <= key < len(names) and not any(map(str.isdigit, names)):
-        return key
+    if isinstance(key, Integral) and key in range(len(names)) and not any(map(str.isdigit, names)):
+        return int(key)
     raise DataError(f"degree names an unknown column {key!r}; {suggestion(str(key), names)}")
