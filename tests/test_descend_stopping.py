@@ -129,3 +129,19 @@ def test_a_double_well_ends_in_the_nearer_minimum(name):
 
 def test_a_maximum_is_not_a_minimum():
     assert descend(jnp.cos, 0.0, learning_rate=0.1).status == "step limit"
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    ("function", "theta0"),
+    [
+        (lambda t: t[0] ** 2 - t[1] ** 2, [1.0, 0]),
+        (lambda t: t[0] * t[1], [1.0, 1]),
+        (lambda t: (t[0] - 2) ** 2 + (t[1] ** 2 - 1) ** 2 + 3 * t[2] ** 2, [0.0, 0, 1]),
+    ],
+)
+def test_a_saddle_is_not_a_minimum(function, theta0, x64):
+    with jax.enable_x64(x64):
+        result = descend(function, np.array(theta0), learning_rate=0.1, steps=2000, tol=1e-5)
+        assert abs(jax.grad(function)(result.theta)).max() < 1e-5
+    assert result.status == "step limit"

@@ -93,6 +93,7 @@ def check(
     # Rounding hides a valley from a few checks in many, so what one has seen is remembered.
     target = jnp.fmin(watch.target, lowest)
     found &= cost <= target + loose * abs(cost) + eps * abs(watch.first_cost)
+    found = _if(found, lambda: ~_is_saddle(site, largest(watch.first_theta)), no)
     return found, Watch(*watch[:2], theta, cost, least_slope, least_at, target)
 
 
@@ -106,8 +107,8 @@ def _turns_uphill(site: _Site, travel: Array) -> Array:
     theta, _, grad, cost_at, reach, _ = site
     lines = jnp.stack([-grad, -jnp.sign(grad), travel])
     lengths = jnp.max(abs(lines), axis=1, keepdims=True)
-    # At an exact zero of J′, look both ways along a line that no symmetry is likely to flatten.
-    spare = jnp.cos(jnp.arange(theta.size)).astype(theta.dtype)
+    # At an exact zero of J′, look both ways along another line.
+    spare = _oblique(theta)
     lines = jnp.where(lengths > 0, lines / lengths, jnp.stack([spare, -spare, spare]))
     beyond = lax.map(lambda line: jax.grad(cost_at)(theta + reach * line), lines)
     uphill = jnp.sum(beyond * lines, axis=1) > 0
@@ -142,6 +143,36 @@ def _valley_ends(site: _Site, ended: Array) -> tuple[Array, Array]:
     lowest = jnp.min(costs, where=(length > reach) & (costs < cost), initial=jnp.inf)
     no_lower = jnp.isfinite(length) & (lowest >= cost - 16 * eps * abs(cost))
     return (unit == 0) | (length <= reach) | (ended & no_lower), lowest
+
+
+def _is_saddle(site: _Site, first_size: Array) -> Array:
+    """Whether J curves downward along some line, which a symmetric start would never follow.
+
+    Conjugate gradients from an oblique line turn until they meet one of negative curvature.
+    """
+    theta, cost, grad, cost_at, reach, eps = site
+    span = jnp.maximum(eps ** (1 / 3) * jnp.maximum(largest(theta), first_size), reach)
+
+    def turn(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        line, residual = carry
+        change = jax.grad(cost_at)(theta + span * (line / largest(line))) - grad
+        curvature, square = jnp.sum(line * change), jnp.sum(residual**2)
+        residual -= square * (change / curvature)
+        return jnp.where(
+            curvature > 0, residual + jnp.sum(residual**2) / square * line, line
+        ), residual
+
+    first = _oblique(theta)
+    line = lax.fori_loop(0, min(theta.size - 1, 4), turn, (first, first))[0]
+    lines = jnp.stack([line, -line, first])
+    rises = lax.map(lambda line: cost_at(theta + span * (line / largest(line))), lines) - cost
+    noise = 16 * eps * abs(cost) + 1e-3 * abs(rises[2])  # the second serves a minimum of 0
+    return jnp.less(jnp.mean(rises[:2]), -noise)
+
+
+def _oblique(theta: Array) -> Array:
+    """A line that no symmetry is likely to flatten."""
+    return jnp.cos(jnp.arange(theta.size)).astype(theta.dtype)
 
 
 def largest(vector: Array) -> Array:
