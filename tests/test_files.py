@@ -205,6 +205,14 @@ def test_dates_that_show_their_order_need_no_option(write, form):
     assert_array_equal(whole(open_table(path, "y"))[:, 0], [1, 12, 32])
 
 
+def test_a_late_point_among_semicolons_is_as_ambiguous_as_an_early_one(write):
+    counts = "a;y\n" + "7;1\n" * 300 + "1.200;1\n"
+    with pytest.raises(DataError, match=r"'1\.200' could have.*option decimal"):
+        whole(open_table(write(counts), "y"))
+    assert whole(open_table(File(write(counts), decimal=","), "y"))[300, 0] == 1200
+    assert whole(open_table(write(counts + "0.5;1\n"), "y"))[300, 0] == 1.2
+
+
 def test_grouped_whole_numbers_need_no_decimal_mark(write):
     path = write("a;y\n1 000;2'500\n-12 345 678;7\n")
     assert_array_equal(whole(open_table(path, "y")), [[1000, 2500], [-12345678, 7]])

@@ -23,6 +23,7 @@ from gdjax.rows.parts import PIECE_CELLS, Part, Stretches
 
 SMALL_BYTES = 2**17
 HEAD_BYTES = 2**19
+_THOUSANDS = re.compile(rb"\.(?<=\d\.)(?<!:\d\d\.)\d{3}(?!\d)")  # as in 1.200, but not in a time
 
 
 def text_part(path: str, file: File, alone: bool) -> Part:
@@ -63,6 +64,10 @@ def text_part(path: str, file: File, alone: bool) -> Part:
                     if file.footer is None:
                         last = text[-(2**15) :].decode(errors="replace").splitlines()
                         refuse_totals(_sample(last[-SAMPLE_ROWS:], parser.separator)[0], path)
+                if separator == ";" and not spelling.decimal and (late := _THOUSANDS.search(text)):
+                    near = text[text.rfind(b"\n", 0, late.start()) + 1 : late.end() + 2**15]
+                    later = _sample(near.decode(errors="replace").splitlines(), ";")[0]
+                    find_spelling(later, ";", file, path)  # refuses it unless these rows settle it
                 yield partial(parser.parse, Chunk(text, done), positions, as_written)
 
     return Part(path, layout.names, read, numbered=layout.numbered)
