@@ -95,3 +95,14 @@ def test_frames_carry_names_and_count_rows_left_out():
     assert np.flatnonzero(np.isnan(fit.predict(frame, unseen="nan"))).tolist() == [5]
     with pytest.raises(gdjax.DataError, match="'c'"):
         fit.predict(frame)
+
+
+def test_a_boolean_column_is_an_indicator(tmp_path):
+    frame = pd.DataFrame({"x": X[:, 0], "lift": clusters > 6, "y": y})
+    frame.to_csv(tmp_path / "flats.csv", index=False)
+    A = with_ones(np.c_[X[:, 0], clusters > 6, X[:, 0] ** 2])
+    for source in (frame, tmp_path / "flats.csv"):
+        gdjax.fit(source, "y", degree=2).save(tmp_path / "model.json")
+        fit = gdjax.load(tmp_path / "model.json")
+        assert fit.names == ("intercept", "x", "lift", "x^2")
+        np.testing.assert_allclose(fit.predict(source), A @ np.linalg.lstsq(A, y)[0])

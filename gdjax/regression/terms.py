@@ -21,6 +21,7 @@ Monomial: TypeAlias = tuple[int, ...]  # sorted column numbers: x₀²x₂ is (0
 
 MAX_TERMS = 10_000
 MAX_DEGREE = 50
+INDICATORS = ("boolean", "category")
 
 
 @dataclass(frozen=True)
@@ -127,14 +128,14 @@ def choose_terms(columns: Sequence[Column], degree: Degree) -> Terms:
         for key, value in degree.items():
             at = _position(columns, key)
             wanted[at] = whole_number(f"the degree of {key!r}", value, 0) or 0
-            if columns[at].kind == "category" and wanted[at] > 1:
+            if columns[at].kind in INDICATORS and wanted[at] > 1:
                 raise DataError(f"column {key!r} is categorical, so it has no powers")
     elif degree is None:
         raise DataError("degree must be an integer, or a mapping from columns to integers")
     else:
         wanted = [whole_number("degree", degree, 0) or 0] * len(columns)
     degrees = tuple(
-        min(highest, 1) if column.kind == "category" else highest
+        min(highest, 1) if column.kind in INDICATORS else highest
         for column, highest in zip(columns, wanted, strict=True)
         for _ in column.names
     )

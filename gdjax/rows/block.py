@@ -51,7 +51,7 @@ class Column:
     """
 
     name: str
-    kind: Literal["number", "date", "category"] = "number"
+    kind: Literal["number", "boolean", "date", "category"] = "number"
     levels: tuple[str, ...] = ()
     eps: float = 2.0**-52  # relative spacing of the type that the values were stored in
 

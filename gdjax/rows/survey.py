@@ -81,6 +81,8 @@ def _agree(name: str, hosts: Sequence[dict[str, Any]], label: str) -> Column:
     kinds = sorted({kind for kind, _ in seen if kind})
     if not kinds:
         raise DataError(f"{label}: column {name!r} has no values, so no row is complete")
+    if kinds == ["boolean", "number"]:  # booleans with gaps are read as numbers
+        kinds = ["number"]
     if len(kinds) > 1:
         raise DataError(f"the hosts differ on what column {name!r} holds: {listed(kinds)}")
     return Column(name, kinds[0], eps=max(eps for _, eps in seen))

@@ -176,7 +176,7 @@ def _copied(table: Table, targets: dict[str, str]) -> Iterator[str]:
         if key != name and name in table.parts[0].names:
             with closing(table.pieces([key, name])) as pieces:
                 piece = next(pieces, None)
-            if piece and piece.get(name, kind_of) == "number":
+            if piece and piece.get(name, kind_of) in ("number", "boolean"):
                 pair = piece.get(name, as_numbers), piece.get(key, as_numbers)
                 if np.array_equal(*pair, equal_nan=True):
                     yield name

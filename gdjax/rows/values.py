@@ -15,7 +15,7 @@ from gdjax.rows import cells
 from gdjax.rows.block import Array
 from gdjax.rows.cells import Spelling
 
-Kind: TypeAlias = Literal["number", "date", "category"]
+Kind: TypeAlias = Literal["number", "boolean", "date", "category"]
 NO_LEVEL, UNSEEN = -1, -2
 _WITH_UNIT = re.compile(r"[-+]?[\d.,]+\s*[^\d\s]{1,8}[23]?")
 
@@ -196,7 +196,9 @@ def kind_of(values: Values) -> Kind | None:
             raise BadCell(0, _unusable(values.dtype))
         if np.isnan(values).all():
             return None
-        return "date" if values.dtype.kind == "M" else "number"
+        return (
+            "date" if values.dtype.kind == "M" else "boolean" if values.dtype == bool else "number"
+        )
     text = as_labels(values)
     rows = np.bincount(text.codes, minlength=len(text.distinct)).tolist()
     present = [(cell, count) for cell, count in zip(text.distinct, rows, strict=True) if count]
@@ -207,6 +209,8 @@ def kind_of(values: Values) -> Kind | None:
         return "category"
     if text.origin == "text" and all(cell.isdigit() for cell, _ in present if cell):
         return "category"  # codes, which were stored as text on purpose
+    if _are_booleans([cell for cell, _ in words]):
+        return "boolean"
 
     def mostly(test: Callable[[str], object]) -> bool:
         passed = [bool(test(cell)) for cell, _ in words]
@@ -215,6 +219,6 @@ def kind_of(values: Values) -> Kind | None:
 
     if mostly(lambda cell: cells.is_date(cell, text.spelling)):
         return "date"
-    if _are_booleans(text.distinct) or mostly(cells.NUMBER_LIKE.fullmatch):
+    if mostly(cells.NUMBER_LIKE.fullmatch):
         return "number"
     return "number" if len(words) > 10 and mostly(_WITH_UNIT.fullmatch) else "category"
