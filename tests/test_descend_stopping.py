@@ -145,3 +145,12 @@ def test_a_saddle_is_not_a_minimum(function, theta0, x64):
         result = descend(function, np.array(theta0), learning_rate=0.1, steps=2000, tol=1e-5)
         assert abs(jax.grad(function)(result.theta)).max() < 1e-5
     assert result.status == "step limit"
+
+
+def test_a_small_parameter_does_not_hide_that_a_large_one_is_far_off():
+    def decay(theta, x):
+        return jnp.mean((theta[0] * jnp.exp(-theta[1] * x) - 1000 * jnp.exp(-0.003 * x)) ** 2)
+
+    x = np.linspace(0, 1000, 60, dtype="float32")
+    result = descend(decay, np.float32([800, 0.002]), x, steps=200, tol=1e-6)
+    assert result.converged == np.allclose(result.theta, [1000, 0.003], rtol=1e-3)

@@ -101,15 +101,16 @@ def _turns_uphill(site: _Site, travel: Array) -> Array:
     """Whether J′ is small, in the sense that J rises again within reach of θ.
 
     No threshold on J′ itself would do: it depends on the scale of J, and exp(−θ) passes it.
-    So J′ is taken a little further on: downhill, downhill in every coordinate alike, and along
-    the way travelled. Each slope must be positive, and must outweigh every component of J′.
+    So J′ is taken a little further on: downhill, downhill in every coordinate alike, downhill in
+    units of each coordinate's size, and along the way travelled. Each slope must be positive, and
+    must outweigh every component of J′.
     """
     theta, _, grad, cost_at, reach, _ = site
-    lines = jnp.stack([-grad, -jnp.sign(grad), travel])
+    lines = jnp.stack([-grad, -jnp.sign(grad), -grad * (theta / largest(theta)) ** 2, travel])
     lengths = jnp.max(abs(lines), axis=1, keepdims=True)
     # At an exact zero of J′, look both ways along another line.
     spare = _oblique(theta)
-    lines = jnp.where(lengths > 0, lines / lengths, jnp.stack([spare, -spare, spare]))
+    lines = jnp.where(lengths > 0, lines / lengths, jnp.stack([spare, -spare, spare, spare]))
     beyond = lax.map(lambda line: jax.grad(cost_at)(theta + reach * line), lines)
     uphill = jnp.sum(beyond * lines, axis=1) > 0
     outweighed = abs(grad) < jnp.max(abs(beyond - grad[None]), axis=0)
