@@ -43,7 +43,8 @@ def shapes():
     def row(shape):
         X, y = linear(*shape)
         ours = partial(theta, X, y)
-        result = contest(ours, peers(X, y), bare=lambda: (X.T @ X, X.T @ y))
+        others = peers(X, y, without=["LinearRegression"] * (shape[1] > 256))  # far slower there
+        result = contest(ours, others, rounds=6, bare=lambda: (X.T @ X, X.T @ y))
         ratios.append(result.ratio)
         bare = result.ours.warm / result.timings["bare"].warm
         memory = peak_bytes(ours) / X.nbytes
