@@ -572,3 +572,9 @@ def test_flights():
     assert_allclose([*theta[1:3], r2], [1.01892081, -0.00136829, 0.842001144], atol=1e-8)
     with pytest.raises(DataError, match=r"'tailnum'.*identifier"):
         open_table(path, "arr_delay")
+
+
+def test_a_label_that_looks_like_a_comment_is_not_dropped(write):
+    rows = open_table(write("flat,y\nA,1\n# 2,2\n# a note\nA,3\n# 2,4\n"), "y")
+    assert rows.columns[0].levels == ("# 2", "A")
+    assert sum(len(block.y) for block in rows.read()) == 4

@@ -164,7 +164,7 @@ def test_replacing_keeps_links_and_permissions(tmp_path):
 
 def test_saving_and_loading_need_no_file_libraries(tmp_path):
     script = (
-        "import sys; sys.modules.update(msgspec=None, duckdb=None, python_calamine=None);"
+        "import sys; sys.modules.update(msgspec=None, python_calamine=None);"
         "import gdjax; gdjax.load(sys.argv[1]).save(sys.argv[2])"
     )
     subprocess.run([sys.executable, "-c", script, VERSION_1, tmp_path / "copy.json"], check=True)

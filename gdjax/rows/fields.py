@@ -39,13 +39,16 @@ def split(line: str, separator: str, more: Iterable[str] = (), strict: bool = Fa
     return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict))
 
 
-def is_comment(line: str, separator: str, fields: int) -> bool:
-    """Whether a line is a comment, and not a row that starts with a cell like #N/A or #12."""
-    if not (line := line.lstrip(" \t".replace(separator, " "))).startswith("#") or line.startswith(
-        "#N/A"
-    ):
+def is_comment(line: str, separator: str, fields: int, labelled: bool = False) -> bool:
+    """Whether a line is a comment, and not a row that starts with a cell like #N/A or #12.
+
+    If the first column holds labels, any full row is data, since "# 12" may be one of them.
+    """
+    line = line.lstrip(" \t".replace(separator, " "))
+    if not line.startswith("#") or line.startswith("#N/A"):
         return False
-    return separator == ALIGNED or line[1:2] in "# " or len(split(line, separator)) != fields
+    spaced = line[1:2] in "# " and not labelled
+    return separator == ALIGNED or spaced or len(split(line, separator)) != fields
 
 
 def likely_type(column: Sequence[str], spelling: Spelling) -> str:
@@ -67,6 +70,7 @@ class Parser:
     layout: Layout
     spelling: Spelling
     types: Sequence[str] | None  # the likely type of each column, or None to do without Arrow
+    labelled: bool  # whether the first of several columns is text
 
     @property
     def _keeps_blank_lines(self) -> bool:
@@ -84,9 +88,9 @@ class Parser:
 
     def _rows(self, text: bytes) -> Iterator[Row]:
         lines = map(bytes.decode, text.splitlines(keepends=True))
-        width, at = self.layout.width, 0
+        width, fields, at = self.layout.width, len(self.layout.names), 0
         for line in lines:
-            if "#" in line and is_comment(line, self.separator, len(self.layout.names)):
+            if "#" in line and is_comment(line, self.separator, fields, self.labelled):
                 continue
             try:
                 row = split(line, self.separator, lines, strict=line.count('"') % 2 == 1)

@@ -51,7 +51,8 @@ def text_part(path: str, file: File, alone: bool) -> Part:
     spelling = find_spelling(body, separator, file, path)
     types = [likely_type([row[i] for row in body], spelling) for i in range(layout.width)]
     small = alone and done == 1 and len(head) < SMALL_BYTES
-    parser = Parser(separator, layout, spelling, None if small else types)
+    labelled = len(types) > 1 and types[0] == "text"
+    parser = Parser(separator, layout, spelling, None if small else types, labelled)
     cell_bytes = sum(map(len, lines)) // (len(lines) * len(layout.names))
     size = HEAD_BYTES * min(max(cell_bytes * PIECE_CELLS // HEAD_BYTES, 2), 8)
 
