@@ -10,9 +10,9 @@ import numpy as np
 import gdjax
 from bench.gpu_peers import PEERS
 from bench.timing import race
-from gdjax.regression.general import prepare
-from gdjax.regression.options import Options
-from gdjax.regression.problem import opened
+from gdjax.model.options import Options
+from gdjax.model.problem import opened
+from gdjax.solvers.general import prepare
 
 CHUNKS = 200  # in which rows are made and checked, so that neither needs a second X
 RIGHT = 1e-6
@@ -76,7 +76,7 @@ def huber_gradient(X, y, theta):
     options = Options(loss="huber")
     with opened(X, y, options) as (passes, terms):
         surface = prepare(passes, passes.sample(256), terms, options)[0].surface
-    basis = surface.basis
+    basis = surface.design
     beta = basis.beta(basis.tau_of(theta[:, None]))
     to_user = (surface.frame.factor @ basis.reshift / basis.units.T).T
     return lambda: to_user @ surface.measure(beta, False).gradient[:, 0]

@@ -14,9 +14,9 @@ import gdjax
 from bench.problems import HEADER, coefficients, contest, linear, main
 from bench.timing import peak_bytes, print_table
 from gdjax.core.losses import huber
-from gdjax.regression.general import prepare
-from gdjax.regression.options import Options
-from gdjax.regression.problem import opened
+from gdjax.model.options import Options
+from gdjax.model.problem import opened
+from gdjax.solvers.general import prepare
 
 SHAPES = [(2**21, 32), (3_000_017, 5), (200_003, 150), (5_000, 10)]
 
@@ -92,7 +92,7 @@ def gradient():
     plain = jax.jit(jax.grad(partial(gdjax.cost, loss=huber())))
     with jax.enable_x64(True), opened(X, y, options) as (passes, terms):
         surface = prepare(passes, passes.sample(256), terms, options)[0].surface
-        basis, data = surface.basis, jax.device_put((np.c_[np.ones(len(X)), X], y))
+        basis, data = surface.design, jax.device_put((np.c_[np.ones(len(X)), X], y))
 
         def ours():
             in_frame = surface.measure(basis.beta(theta[:, None]), False).gradient

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 from gdjax.errors import ConvergenceWarning, DataError, DivergenceError, RankWarning
 
 if TYPE_CHECKING:
-    from gdjax.core.cost import cost, gradient
     from gdjax.core.descent import Descent, descend
     from gdjax.core.losses import huber
-    from gdjax.regression.fit import fit
-    from gdjax.regression.result import Fit
-    from gdjax.regression.select import Selection, select
-    from gdjax.regression.sweep import Sweep, sweep
-    from gdjax.rows.file import File
-    from gdjax.saved import load
-    from gdjax.verify.check import GradientCheck, assert_gradient, check_gradient
+    from gdjax.core.objective import cost, gradient
+    from gdjax.io.file import File
+    from gdjax.model.fit import fit
+    from gdjax.model.result import Fit
+    from gdjax.model.saved import load
+    from gdjax.selection.select import Selection, select
+    from gdjax.selection.sweep import Sweep, sweep
+    from gdjax.verify.gradient.check import GradientCheck, assert_gradient, check_gradient
     from gdjax.verify.oracles import hand_gradient, normal_equation
 
 __version__ = "0.1.0"
@@ -47,16 +47,16 @@ __all__ = [
 
 # Names load on first use, so that `gdjax --help` does not wait for JAX.
 _HOMES = {
-    "core.cost": ("cost", "gradient"),
+    "core.objective": ("cost", "gradient"),
     "core.descent": ("Descent", "descend"),
     "core.losses": ("huber",),
-    "regression.fit": ("fit",),
-    "regression.result": ("Fit",),
-    "regression.select": ("Selection", "select"),
-    "regression.sweep": ("Sweep", "sweep"),
-    "rows.file": ("File",),
-    "saved": ("load",),
-    "verify.check": ("GradientCheck", "assert_gradient", "check_gradient"),
+    "model.fit": ("fit",),
+    "model.result": ("Fit",),
+    "selection.select": ("Selection", "select"),
+    "selection.sweep": ("Sweep", "sweep"),
+    "io.file": ("File",),
+    "model.saved": ("load",),
+    "verify.gradient.check": ("GradientCheck", "assert_gradient", "check_gradient"),
     "verify.oracles": ("hand_gradient", "normal_equation"),
 }
 

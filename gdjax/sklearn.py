@@ -7,11 +7,11 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from gdjax.core.losses import RowLoss
+from gdjax.design.terms import Degree
 from gdjax.errors import DataError
-from gdjax.regression.fit import fit
-from gdjax.regression.result import Floats
-from gdjax.regression.terms import Degree
-from gdjax.rows.frames import is_frame
+from gdjax.io.frames import is_frame
+from gdjax.model.fit import fit
+from gdjax.model.result import Floats
 
 
 class GDRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gdjax
-from gdjax.rows import devices, passes, shards
+from gdjax.data import dataset, devices, shards
 from tests.oracles import conditioned, digits, exact_fit
 
 PLATFORMS = ("cuda", "tpu")
@@ -25,18 +25,18 @@ def precisions(function, platform, *args):
 @cache
 def programs():
     """Every kind of pass that a range of fits makes, as the arguments of its device program."""
-    found, summed = {}, passes.Passes.sum
+    found, summed = {}, dataset.Dataset.reduce
 
-    def recording(self, work, *args, cells=passes.BLOCK_CELLS, **static):
+    def recording(self, work, *args, cells=dataset.BLOCK_CELLS, **static):
         block = shards.send(self.first.take(slice(64)), jax.devices())
-        kind = (work.__name__, bool(static.get("cuts")), static.get("second"))
-        found[kind] = (passes._bound(work, **static), block, args, 8, block.X.sharding.mesh)
+        kind = (work.__name__, bool(static.get("slices")), static.get("second"))
+        found[kind] = (dataset._bound(work, **static), block, args, 8, block.X.sharding.mesh)
         return summed(self, work, *args, cells=cells, **static)
 
     rng = np.random.default_rng(0)
     X, y, weights = rng.normal(size=(20_000, 3)), rng.normal(size=20_000), rng.random(20_000)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes.Passes, "sum", recording)
+        patch.setattr(dataset.Dataset, "reduce", recording)
         gdjax.fit(X.astype(np.float32), y, loss="huber", cov="HC3").score(X, y)
         gdjax.fit(X[:100], y[:100]).verify(X[:100], y[:100])
         hard = conditioned(rng, 200, 3, 1e10)
@@ -120,7 +120,7 @@ def problem(rows=60_000):
 def test_a_tpu_makes_the_first_pass_and_the_host_any_precise_one(on_tpu, monkeypatch):
     X, y = problem()
     with monkeypatch.context() as patch:
-        patch.setattr(passes.Passes, "_on_threads", None)  # an easy fit needs no more
+        patch.setattr(dataset.Dataset, "_on_threads", None)  # an easy fit needs no more
         fit = gdjax.fit(X, y, device=jax.devices())
     assert 10 < digits(fit.theta, gdjax.fit(X, y).theta) < 15.5
     logistic = gdjax.fit(X, y > 3, loss="logistic", cov="HC1", device=jax.devices())

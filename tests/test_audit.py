@@ -13,15 +13,16 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import gdjax
-from gdjax.audit import devices, self_test
-from gdjax.audit.normal import minimum
-from gdjax.audit.oracle import Oracle
+from gdjax.audit import self_test
 from gdjax.core.losses import squared
-from gdjax.regression.survey import survey_all
-from gdjax.regression.table import Table
-from gdjax.rows.devices import sum_shards
-from gdjax.rows.passes import Passes
-from gdjax.rows.source import open_source
+from gdjax.data.dataset import Dataset
+from gdjax.data.devices import sum_shards
+from gdjax.design.scaling import survey_all
+from gdjax.io.source import open_source
+from gdjax.solvers.refine import Table
+from gdjax.verify import devices
+from gdjax.verify.fit.minimum import minimum
+from gdjax.verify.fit.oracle import Oracle
 from tests.oracles import exact_fit
 
 rng = np.random.default_rng(0)
@@ -55,7 +56,7 @@ def failed(audit):
 
 def moved(fit, change):
     """A consistent model at another θ, as a solver with a fault would return it."""
-    basis, theta = fit.model.basis, fit.theta + change
+    basis, theta = fit.model.design, fit.theta + change
     tau = basis.tau_of(np.pad(theta.reshape(len(theta), -1), [(basis.first, 0), (0, 0)]))
     return replace(fit, theta=theta, model=replace(fit.model, beta=basis.beta(tau, 2)))
 
@@ -104,7 +105,7 @@ def test_the_oracles_bound_holds_in_exact_arithmetic(seed, offset, degree, inter
     rng = np.random.default_rng(seed)
     x, y, weights = offset + 10 * rng.normal(size=30), rng.normal(size=30), rng.random(30)
     fit = gdjax.fit(x, y, degree=degree, intercept=intercept, weights=weights)
-    passes = Passes(open_source(x, y, weights=weights), 8)
+    passes = Dataset(open_source(x, y, weights=weights), 8)
     oracle = Oracle(fit, passes, survey_all(passes, squared))
     start = fit.theta * rng.choice([0, 1, 1.001])
     found, bound = minimum(oracle.at(oracle.scaled(start), minimise=True))
@@ -232,7 +233,7 @@ def test_sharded_rows_are_checked_where_they_lie():
 
 
 def test_batches_are_checked_in_flat_memory(monkeypatch):
-    monkeypatch.setattr("gdjax.rows.threads.cores", lambda: 2)
+    monkeypatch.setattr("gdjax.data.threads.cores", lambda: 2)
 
     def batches():
         rng = np.random.default_rng(1)
@@ -307,7 +308,7 @@ def test_the_self_test_catches_a_faulty_pass(monkeypatch):
     def lossy(work, block, *rest):
         return sum_shards(work, block._replace(y=block.y * (1 - 1e-5)), *rest)
 
-    monkeypatch.setattr("gdjax.rows.devices.sum_shards", lossy)
+    monkeypatch.setattr("gdjax.data.devices.sum_shards", lossy)
     assert failed(self_test()) == {
         "cpu:0 least squares",
         "cpu:0 extended precision",

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gdjax
-from gdjax.rows import batches
+from gdjax.data import batches
 from tests.oracles import conditioned, digits, exact_fit, with_ones
 
 

@@ -258,7 +258,7 @@ def test_the_self_test_passes_and_can_fail(cli, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda **options: first)  # one is quicker
     status, out, _ = cli("verify")
     assert (status, out[:3]) == (0, "ok:")
-    monkeypatch.setattr("gdjax.audit.devices.gradient", lambda *args: 2 * gdjax.gradient(*args))
+    monkeypatch.setattr("gdjax.verify.devices.gradient", lambda *args: 2 * gdjax.gradient(*args))
     status, out, _ = cli("verify")
     assert (status, out[:6]) == (1, "wrong:")
 

@@ -10,8 +10,8 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import gdjax
-from gdjax.rows import devices, passes, shards
-from gdjax.rows.block import Block
+from gdjax.data import dataset, devices, shards
+from gdjax.data.block import Block
 from tests.oracles import conditioned, digits, exact_fit, with_ones
 
 ROWS = 40_000
@@ -193,7 +193,7 @@ def test_losses_and_errors_match_the_host(loss, cov, streamed):
 
 @pytest.mark.parametrize("case", ["condition 1e11", "degree 9", "weighted years"])
 def test_ill_conditioned_rows_keep_their_digits(case, monkeypatch, launched):
-    monkeypatch.setattr(passes, "HEIGHTS", (16, 16))  # several chunks on each device
+    monkeypatch.setattr(dataset, "HEIGHTS", (16, 16))  # several chunks on each device
     rng, options = np.random.default_rng(2), {}
     if case == "condition 1e11":
         X = conditioned(rng, 192, 4, 1e11)
@@ -205,7 +205,7 @@ def test_ill_conditioned_rows_keep_their_digits(case, monkeypatch, launched):
     fit, (theta, stderr, _) = gdjax.fit(put(X), put(y), **options), exact_fit(X, y, **options)
     assert digits(fit.theta, theta) > 14.5
     assert digits(fit.stderr, stderr) > 11
-    assert any(call[0].keywords.get("cuts") for call in launched)
+    assert any(call[0].keywords.get("slices") for call in launched)
 
 
 def test_rounding_does_not_grow_with_the_number_of_chunks():
@@ -308,5 +308,5 @@ def test_host_rows_are_sent_only_where_that_is_faster(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     X, y, _ = problem()
     assert gdjax.fit(X, y).device == "cpu"
-    monkeypatch.setattr(passes, "cores", lambda: 1e-6)
+    monkeypatch.setattr(dataset, "cores", lambda: 1e-6)
     assert gdjax.fit(X, y).device == "4 × cpu"

@@ -25,9 +25,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gdjax import DataError, File, fit
-from gdjax.rows import encode, scan, text
-from gdjax.rows.chunks import chunks
-from gdjax.rows.table import open_like, open_table, text_columns
+from gdjax.io import encode, scan
+from gdjax.io.table import open_like, open_table, text_columns
+from gdjax.io.text import reader
+from gdjax.io.text.chunks import chunks
 
 CLEAN = "a,b,y\n1.5,1200.25,3\n-2,7,4.5\n0.125,30,5\n4,-0.5,6\n"
 VALUES = [[1.5, 1200.25, 3], [-2, 7, 4.5], [0.125, 30, 5], [4, -0.5, 6]]
@@ -52,7 +53,7 @@ def least_squares(table, degree=1):
 def write(request, tmp_path, monkeypatch):
     """Save text to a file. Small and large files have different parsers, so each test runs both."""
     if request.param == "arrow":
-        monkeypatch.setattr(text, "SMALL_BYTES", 0)
+        monkeypatch.setattr(reader, "SMALL_BYTES", 0)
 
     def write(content, name="table.csv"):
         path = tmp_path / name
@@ -478,7 +479,7 @@ def test_a_file_that_changes_is_an_error(write):
 def test_only_a_small_table_is_kept(write, monkeypatch, limit, parses):
     rows, opened = open_table(write(CLEAN), "y"), []
     monkeypatch.setattr(encode, "KEEP_BYTES", limit)
-    monkeypatch.setattr(text, "chunks", lambda *args: opened.append(1) or chunks(*args))
+    monkeypatch.setattr(reader, "chunks", lambda *args: opened.append(1) or chunks(*args))
     for _ in range(3):
         assert_array_equal(whole(rows), VALUES)
     assert len(opened) == parses
@@ -515,7 +516,7 @@ def test_reading_imports_no_more_than_it_needs(tmp_path):
     pq.write_table(pa.table({"c": ["u", None], "y": [1, None]}), tmp_path / "table.parquet")
     script = """
 import sys
-from gdjax.rows.table import open_table
+from gdjax.io.table import open_table
 list(open_table("small.csv", "y").read())
 assert "pyarrow" not in sys.modules
 list(open_table("large.csv", "y").read()), list(open_table("table.parquet", "y").read())

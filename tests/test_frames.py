@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from gdjax import DataError, File
-from gdjax.rows import parts
-from gdjax.rows.block import LeftOut
-from gdjax.rows.hosts import together
-from gdjax.rows.table import is_table, open_like, open_table, text_columns
+from gdjax.data.block import LeftOut
+from gdjax.data.hosts import together
+from gdjax.io import parts
+from gdjax.io.table import is_table, open_like, open_table, text_columns
 
 LIBRARIES = {
     "pandas": pd.DataFrame,
@@ -235,7 +235,7 @@ def on_hosts(*tables):
             return open_table(pd.DataFrame(tables[index]), "y", groups="g", gather=gather)
 
     with (
-        patch("gdjax.rows.hosts._exchange", exchange),
+        patch("gdjax.data.hosts._exchange", exchange),
         patch("jax.process_count", lambda: len(tables)),
         ThreadPoolExecutor(len(tables)) as pool,
     ):

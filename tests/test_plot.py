@@ -111,7 +111,7 @@ def test_a_wild_curve_does_not_flatten_the_rows():
 
 
 def test_many_rows_keep_their_outliers_in_flat_memory(monkeypatch):
-    monkeypatch.setattr("gdjax.rows.threads.cores", lambda: 2)
+    monkeypatch.setattr("gdjax.data.threads.cores", lambda: 2)
     outliers = [[0.5, 40.0], [-0.25, -9.0], [12.0, 0.0]]
 
     def batches():

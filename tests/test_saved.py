@@ -13,7 +13,7 @@ import pytest
 
 import gdjax
 from gdjax import DataError
-from gdjax.saved import replacing
+from gdjax.model.saved import replacing
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "model-v1.json"
 

@@ -15,7 +15,7 @@ from sklearn.model_selection import KFold, LeaveOneGroupOut, TimeSeriesSplit
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures
 
 import gdjax
-from gdjax.regression import folds, validate
+from gdjax.selection import folds, validate
 
 SHUFFLED = KFold(5, shuffle=True, random_state=0)
 

@@ -82,7 +82,7 @@ def test_rows_are_neither_copied_nor_scanned_by_scikit_learn(dtype, monkeypatch)
     X = np.random.default_rng(0).normal(size=(2**19, 32)).astype(dtype)
     scanned = []
     monkeypatch.setattr(validation, "_assert_all_finite", lambda a, **_: scanned.append(a.shape))
-    monkeypatch.setattr("gdjax.rows.threads.cores", lambda: 2)
+    monkeypatch.setattr("gdjax.data.threads.cores", lambda: 2)
     tracemalloc.start()
     GDRegressor().fit(X, X[:, 0] + X[:, 1] ** 2).predict(X)
     peak = tracemalloc.get_traced_memory()[1]

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import with_ones
 
 import gdjax
-from gdjax.regression import lanes
+from gdjax.selection import runs
 
 RATES = [0.01, 0.1, 0.3]
 
@@ -30,7 +30,7 @@ def plain_path(X, y, rate, steps):
 
 @pytest.fixture
 def short_stretches(monkeypatch):
-    monkeypatch.setattr(lanes, "STRETCH_CELLS", 7 * 4 * len(RATES))
+    monkeypatch.setattr(runs, "STRETCH_CELLS", 7 * 4 * len(RATES))
 
 
 def test_runs_equal_a_plain_loop_beside_diverging_ones():
@@ -116,7 +116,7 @@ def test_excess_is_the_cost_less_its_minimum_and_falls_to_the_rounding_of_theta(
 
 
 def test_batches_of_another_loss_are_measured_on_all_rows_when_that_is_affordable(monkeypatch):
-    monkeypatch.setattr(lanes, "FREE_ROWS", 0)
+    monkeypatch.setattr(runs, "FREE_ROWS", 0)
     X, y = problem()
     result = gdjax.sweep(X, y, [0.1], 10, loss="huber", batch_size=4)
     assert np.flatnonzero(~np.isnan(result.excess[0])).tolist() == [0, 4, 8, 10]

@@ -14,9 +14,9 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, fields
 
 from gdjax.cli.arguments import PLOTS
+from gdjax.design.terms import MAX_TERMS
 from gdjax.errors import DataError, suggestion
-from gdjax.regression.terms import MAX_TERMS
-from gdjax.rows.file import File
+from gdjax.io.file import File
 
 Name = Annotated[str, Meta(pattern=r"\A\w[\w-]{0,99}\Z")]  # it names a folder
 Numbers = Annotated[list[float], Meta(min_length=1)]

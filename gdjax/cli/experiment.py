@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from gdjax.arrays import Array
 from gdjax.cli.config import Experiment, Generator, Optimizer, given
 from gdjax.cli.files import source
 from gdjax.cli.landscape import Descents
 from gdjax.cli.results import Outcome, solve
 from gdjax.errors import DataError
-from gdjax.extended import Array
 
 BATCH_CELLS = 2**20
 

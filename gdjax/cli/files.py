@@ -14,9 +14,9 @@ import jax
 from gdjax.cli.arguments import PLOTS, UsageError
 from gdjax.cli.outputs import as_json, check_outputs
 from gdjax.cli.results import solve
-from gdjax.rows.file import File
-from gdjax.rows.hosts import together
-from gdjax.rows.scan import Table
+from gdjax.data.hosts import together
+from gdjax.io.file import File
+from gdjax.io.scan import Table
 
 PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _DEGREES = re.compile(r"(?s)(?:(?P<name>.+?)=)??(?P<low>-?\d+)(?:-(?P<high>\d\d?))?(?:,|\Z)")

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from gdjax.arrays import Array
 from gdjax.cli.config import Landscape
 from gdjax.cli.results import write_plot
 from gdjax.core.descent import descend
+from gdjax.data.devices import float64_on, named
 from gdjax.display import Section
-from gdjax.extended import Array
-from gdjax.rows.devices import float64_on, named
 
 
 class Descents:

@@ -15,9 +15,9 @@ import pyarrow.csv
 from gdjax.cli.arguments import UsageError
 from gdjax.cli.files import column_names, source
 from gdjax.cli.outputs import check_outputs
-from gdjax.rows.table import text_columns
-from gdjax.rows.threads import in_threads
-from gdjax.saved import load, replacing
+from gdjax.data.threads import in_threads
+from gdjax.io.table import text_columns
+from gdjax.model.saved import load, replacing
 
 FORMULA = r"^(\s*[=+\-@]|[\t\r\n])"
 NUMBER = r"^ *[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)? *$"

@@ -7,8 +7,8 @@ from typing import Any
 
 import gdjax
 from gdjax.errors import DataError
-from gdjax.regression.result import Fit
-from gdjax.saved import replacing
+from gdjax.model.result import Fit
+from gdjax.model.saved import replacing
 
 PATH_PLOTS = {"parabola", "contour", "bowl"}
 FIT_FIELDS = (

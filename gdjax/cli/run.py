@@ -17,7 +17,7 @@ from gdjax.cli.experiment import carry_out
 from gdjax.cli.outputs import as_json
 from gdjax.display import printable
 from gdjax.errors import DataError, DivergenceError
-from gdjax.saved import replacing
+from gdjax.model.saved import replacing
 
 
 def run(path: str, output: str | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.core import options
+from gdjax.core import arguments
 from gdjax.core.drivers import Program, in_stretches, program_for
 from gdjax.core.loop import State
 from gdjax.core.outcome import DIVERGED, Descent, is_traced
@@ -99,28 +99,28 @@ def run(
         prox: `prox(theta, learning_rate, *shared)` gives the θ to keep after each update.
         test_last_step: whether a run of fixed length is tested for a minimum at its end.
     """
-    steps = options.whole_number("steps", steps, 0)
+    steps = arguments.whole_number("steps", steps, 0)
     inputs = Inputs(
-        options.arrays("data", data),
-        options.arrays("shared", shared),
-        options.real_number("learning_rate", learning_rate),
-        options.real_number("tol", tol, zero=True),
+        arguments.arrays("data", data),
+        arguments.arrays("shared", shared),
+        arguments.real_number("learning_rate", learning_rate),
+        arguments.real_number("tol", tol, zero=True),
     )
     stops_early = steps is None or tol is not None or until is not None
     plan = Plan(
         _hashable(cost),
         _update_rule(optimizer, learning_rate),
-        options.batch_rows(batch_size, inputs.data),
-        options.whole_number("record_every", record_every, 1),
+        arguments.batch_rows(batch_size, inputs.data),
+        arguments.whole_number("record_every", record_every, 1),
         stops_early,
         tests_minimum=until is None and (stops_early or test_last_step),
         until=until,
         prox=prox,
     )
     program, limit = program_for(plan), STEP_LIMIT if steps is None else steps
-    key = options.random_key(key) if plan.batch_size else None
+    key = arguments.random_key(key) if plan.batch_size else None
     if resume is None:
-        state = program.start(inputs, options.parameters(theta0), key)
+        state = program.start(inputs, arguments.parameters(theta0), key)
     else:
         state = _resumed(program, inputs, resume, key)
     if not is_traced((inputs, state)):
@@ -143,7 +143,7 @@ def _hashable(cost: Callable[..., Any]) -> Callable[..., Any]:
 
 def _update_rule(optimizer: Any, learning_rate: Any) -> Any:
     if optimizer is None and learning_rate is None:
-        from gdjax.core.search import steepest_descent
+        from gdjax.core.line_search import steepest_descent
 
         return steepest_descent
     if optimizer is not None and learning_rate is not None:
@@ -173,7 +173,9 @@ def _layout(tree: Tree) -> Any:
 def _failure(result: Descent, theta0: Tree, data: Tree, learning_rate: Any) -> Exception:
     first, last = result.costs[0], result.costs[-1]
     if not np.isfinite(last):
-        place = options.first_not_finite("theta0", theta0) or options.first_not_finite("data", data)
+        place = arguments.first_not_finite("theta0", theta0) or arguments.first_not_finite(
+            "data", data
+        )
         if place or not result.steps:
             return DataError(f"the cost is {last}" + (f": {place}" if place else " at theta0"))
     rate = "a smaller learning rate" if learning_rate is None else f"a rate below {learning_rate:g}"

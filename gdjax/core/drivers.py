@@ -12,10 +12,10 @@ import numpy as np
 from jax import lax
 
 from gdjax.core import loop
+from gdjax.core.convergence import is_flat
 from gdjax.core.loop import State
 from gdjax.core.outcome import RUNNING, Descent, is_traced
 from gdjax.core.step import Inputs, Plan, Tree
-from gdjax.core.stopping import is_flat
 from gdjax.errors import DataError
 
 STRETCH_SECONDS = 0.2  # Python sees Ctrl-C only between stretches
@@ -161,7 +161,7 @@ def _padded(history: jax.Array, rows: jax.Array) -> jax.Array:
 def _searches(state: State) -> bool:
     if state.point.optimizer_state is None:
         return False
-    from gdjax.core.search import has_line_search
+    from gdjax.core.line_search import has_line_search
 
     return has_line_search(state.point.optimizer_state)
 

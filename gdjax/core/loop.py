@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.core import stopping
+from gdjax.core import convergence
 from gdjax.core.outcome import CONVERGED, DIVERGED, RUNNING
 from gdjax.core.step import Inputs, Plan, Point, Tree, evaluate, first_point, objective, step
 
@@ -15,7 +15,7 @@ BLOCK = 32  # the most steps between two checks for a minimum
 
 class State(NamedTuple):
     point: Point
-    watch: Any  # a stopping.Watch, if the run is tested for a minimum
+    watch: Any  # a convergence.Watch, if the run is tested for a minimum
     ceiling: Array
     steps: Array
     code: Array
@@ -49,9 +49,9 @@ def restart(plan: Plan, inputs: Inputs, old: State) -> State:
 
 
 def _state_at(plan: Plan, inputs: Inputs, point: Point, steps: Array) -> State:
-    watch = stopping.first_watch(point) if plan.tests_minimum else None
+    watch = convergence.first_watch(point) if plan.tests_minimum else None
     code = jnp.int32(DIVERGED) * ~jnp.isfinite(point.cost)
-    return State(point, watch, stopping.ceiling(plan, inputs, point), steps, code)
+    return State(point, watch, convergence.ceiling(plan, inputs, point), steps, code)
 
 
 def advance(plan: Plan, size: int, inputs: Inputs, state: State, count: Any) -> Stretch:
@@ -85,7 +85,7 @@ def advance(plan: Plan, size: int, inputs: Inputs, state: State, count: Any) -> 
 
     def unfinished(carry: tuple[Array, Stretch]) -> Array:
         done, stretch = carry
-        return jnp.logical_and(done < count, stopping.in_any_lane(stretch.state.code == RUNNING))
+        return jnp.logical_and(done < count, convergence.in_any_lane(stretch.state.code == RUNNING))
 
     def next_block(carry: tuple[Array, Stretch]) -> tuple[Array, Stretch]:
         done, (state, costs, path) = carry
@@ -120,7 +120,7 @@ def _judge(
 ) -> State:
     """The state after the `count` steps from step k, which had these costs and reached `point`."""
     numbers = jnp.arange(1, len(costs), dtype=k.dtype)
-    bad = stopping.diverging(costs[:-1], costs[1:], old.ceiling)
+    bad = convergence.diverging(costs[:-1], costs[1:], old.ceiling)
     seen = jnp.min(jnp.where(bad, numbers, len(costs)), initial=len(costs))
     diverged = (seen <= count) | (old.code == DIVERGED)
     for leaf in jax.tree.leaves(point.theta):
@@ -134,8 +134,8 @@ def _judge(
         # Checks fall on the same steps however the run is cut into stretches or resumed.
         due = _is_due(plan, inputs, k + count)
         converged, checked = lax.cond(
-            stopping.in_any_lane(due),
-            lambda: stopping.check(plan, inputs, point, old.watch, k + count, costs[count - 1]),
+            convergence.in_any_lane(due),
+            lambda: convergence.check(plan, inputs, point, old.watch, k + count, costs[count - 1]),
             lambda: (jnp.bool(False), old.watch),
         )
         converged, watch = converged & due, _choose(due, checked, watch)
@@ -158,7 +158,7 @@ def _is_due(plan: Plan, inputs: Inputs, k: Array) -> Array:
 
 def conclude(plan: Plan, inputs: Inputs, state: State, before: Array) -> Array:
     """The status at the end of a run of fixed length, whose last step began at J = `before`."""
-    found, _ = stopping.check(plan, inputs, state.point, state.watch, state.steps, before)
+    found, _ = convergence.check(plan, inputs, state.point, state.watch, state.steps, before)
     return jnp.where(found & (state.code == RUNNING), CONVERGED, state.code)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, xlogy
 
-from gdjax.core.options import real_number
+from gdjax.core.arguments import real_number
 from gdjax.errors import DataError, suggestion
 
 RowLoss: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]

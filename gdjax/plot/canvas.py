@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
+from gdjax.arrays import Array
 from gdjax.display import printable
 from gdjax.errors import DataError, suggestion
-from gdjax.extended import Array
 
 Name: TypeAlias = str | int  # or a position
 

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib import colormaps, colors, dates
 from matplotlib.axes import Axes
 
-from gdjax.extended import Array
+from gdjax.arrays import Array
+from gdjax.data.block import Block
+from gdjax.model.result import Fit
 from gdjax.plot.canvas import MODEL, ROWS, Name, axes, label, legend, position
 from gdjax.plot.rows import Cloud, Reader, cloud
-from gdjax.regression.result import Fit
-from gdjax.rows.block import Block
 
 CURVE_POINTS = 500
 # The pale end of the map would hide a lone outlier.

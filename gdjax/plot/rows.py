@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from gdjax.arrays import Array
+from gdjax.data.block import Block
+from gdjax.data.dataset import Dataset
+from gdjax.design.scaling import first_fault
 from gdjax.errors import DataError
-from gdjax.extended import Array
-from gdjax.regression.problem import width_of
-from gdjax.regression.result import Fit
-from gdjax.regression.survey import first_fault
-from gdjax.rows.block import Block
-from gdjax.rows.passes import Passes
+from gdjax.model.problem import width_of
+from gdjax.model.result import Fit
 
 Result = TypeVar("Result")
 
@@ -25,20 +25,20 @@ class Reader:
     def __init__(self, fit: Fit, X: Any, y: Any, weights: Any) -> None:
         rows = fit.rows_of(X, y, weights)
         self.model = fit.model
-        self.passes = Passes(rows, width_of(rows, fit.model.basis.terms), devices=[])
+        self.dataset = Dataset(rows, width_of(rows, fit.model.design.terms), devices=[])
 
     def linear(self, block: Block) -> Array:
         """h, (b, k)."""
-        return self.model.linear(self.model.basis.expand(block.X, self.model.cuts > 0))
+        return self.model.linear(self.model.design.expand(block.X, self.model.slices > 0))
 
     def map(self, work: Callable[[Block], Result]) -> Iterator[Result]:
         def checked(block: Block) -> tuple[int, tuple[int, str] | None, list[Result]]:
-            count, fault = len(block.X), first_fault(block, self.passes.rows, self.model.loss)
-            block = self.model.basis.weighed(block)
+            count, fault = len(block.X), first_fault(block, self.dataset.source, self.model.loss)
+            block = self.model.design.weighed(block)
             return count, fault, [work(block)] if len(block.X) and not fault else []
 
         seen, used = 0, 0
-        for count, fault, results in self.passes.map(checked):
+        for count, fault, results in self.dataset.scan(checked):
             if fault:
                 raise DataError(f"row {seen + fault[0]}, {fault[1]}")
             seen, used = seen + count, used + len(results)

@@ -9,16 +9,16 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from gdjax.arrays import Array
 from gdjax.core.outcome import Descent
+from gdjax.data.devices import float64_on
 from gdjax.errors import DataError
-from gdjax.extended import Array
+from gdjax.model.result import Fit
 from gdjax.plot.canvas import MODEL, ROWS, axes, label, legend, trail
-from gdjax.regression.result import Fit
-from gdjax.rows.devices import float64_on
 
 if TYPE_CHECKING:
-    from gdjax.regression.select import Selection
-    from gdjax.regression.sweep import Sweep
+    from gdjax.selection.select import Selection
+    from gdjax.selection.sweep import Sweep
 
 MOST_NAMED = 8  # lines in a legend
 HUGE = 1e100  # a diverged run is drawn this far, since Matplotlib's ticks overflow further on

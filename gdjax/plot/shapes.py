@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
+from gdjax.arrays import Array
 from gdjax.errors import DataError
-from gdjax.extended import Array
+from gdjax.model.result import Fit
 from gdjax.plot.canvas import ROWS, Name, axes, label, legend, position, trail
 from gdjax.plot.rows import Reader
 from gdjax.plot.slices import Slice, cut
-from gdjax.regression.result import Fit
 
 
 class _Scene(NamedTuple):

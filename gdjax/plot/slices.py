@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax.arrays import Array
 from gdjax.core.losses import Loss
+from gdjax.data.block import Block
+from gdjax.data.devices import add, float64_on
 from gdjax.errors import DataError
-from gdjax.extended import Array
+from gdjax.model.result import Fit
 from gdjax.plot.rows import Reader
-from gdjax.regression.gram import compress
-from gdjax.regression.penalty import Penalty
-from gdjax.regression.result import Fit
-from gdjax.regression.surface import differentiate
-from gdjax.rows.block import Block
-from gdjax.rows.devices import add, float64_on
+from gdjax.solvers.evaluate import differentiate
+from gdjax.solvers.gram import compress
+from gdjax.solvers.penalty import Penalty
 
 SAMPLE_ROWS = 4096
 
@@ -72,8 +72,8 @@ def _remainder(moves: Array, sample: Array, loss: Loss) -> Array:
 
 def cut(fit: Fit, reader: Reader, chosen: Sequence[int], target: int) -> Slice:
     """One pass over the rows, and one more for a penalty on standardized terms."""
-    basis, loss = fit.model.basis, fit.model.loss
-    monomials = [list(basis.terms.monomials[basis.first + at]) for at in chosen]
+    design, loss = fit.model.design, fit.model.loss
+    monomials = [list(design.terms.monomials[design.first + at]) for at in chosen]
 
     def measure(block: Block) -> tuple[tuple[Any, ...], Array]:
         h, y = reader.linear(block), block.y[:, target]
@@ -110,10 +110,10 @@ def cut(fit: Fit, reader: Reader, chosen: Sequence[int], target: int) -> Slice:
 
 def _metric(fit: Fit, reader: Reader) -> Array:
     """How the penalty weighs each θ."""
-    basis = fit.model.basis
+    design = fit.model.design
     if not (fit.standardize and (fit.l2 or fit.l1)):
-        return (np.arange(basis.terms.count) > 0)[basis.first :].astype(float)
+        return (np.arange(design.terms.count) > 0)[design.first :].astype(float)
     with np.errstate(all="ignore"):
-        gram = compress(reader.passes, basis.terms, basis.intercept, fit.model.loss)
-        penalty = Penalty.of(reader.passes, gram, fit.l2, fit.l1, True)
-    return (penalty.metric / gram.basis.units[:, 0])[basis.first :]
+        gram = compress(reader.dataset, design.terms, design.intercept, fit.model.loss)
+        penalty = Penalty.of(reader.dataset, gram, fit.l2, fit.l1, True)
+    return (penalty.metric / gram.design.units[:, 0])[design.first :]

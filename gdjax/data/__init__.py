@@ -1,0 +1,1 @@
+"""Numbers in blocks of rows, and sums over them on threads, devices and hosts."""

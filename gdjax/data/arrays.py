@@ -1,0 +1,87 @@
+"""NumPy and JAX arrays as rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax.arrays import EPS
+from gdjax.data import shards
+from gdjax.data.block import Array, Block, Column, Source, default_names
+from gdjax.data.hosts import Gather, alone
+from gdjax.errors import DataError
+
+
+def as_numbers(values: Any, name: str) -> Array:
+    """A real array, not copied if it already is one."""
+    if isinstance(values, jax.core.Tracer):
+        raise DataError(shards.TRACED)
+    if np.ma.isMaskedArray(values):
+        values = np.ma.filled(values.astype(float), np.nan)
+    if hasattr(values, "toarray"):
+        raise DataError(f"{name} is sparse: pass {name}.toarray(), or yield dense batches")
+    try:
+        array = values if isinstance(values, jax.Array) else np.asarray(values)
+        array = array.astype(float) if array.dtype == object else array
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name} must be an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise DataError(
+            f"{name} must hold real numbers, not {array.dtype}; text and dates need a data frame"
+        )
+    return array
+
+
+def as_block(X: Any, y: Any, weights: Any, groups: Array | None, gather: Gather) -> Block:
+    """This host's rows, with their shapes checked. A y of None has no columns."""
+    X = as_numbers(X, "X")
+    y = np.empty((*X.shape[:1], 0)) if y is None else as_numbers(y, "y")
+    weights = None if weights is None else as_numbers(weights, "weights")
+    for name, part, dimensions in (("X", X, 2), ("y", y, 2), ("weights", weights, 1)):
+        if part is not None and not 1 <= part.ndim <= dimensions:
+            shapes = "(m,) or (m, n)" if dimensions == 2 else "(m,)"
+            raise DataError(f"{name} must have shape {shapes}, not {part.shape}")
+    for name, part in (("y", y), ("weights", weights), ("the labels", groups)):
+        if part is not None and len(part) != len(X):
+            raise DataError(f"X has {len(X)} rows, but {name} has {len(part)}")
+    block = Block(X, y, weights, groups)
+    if _stays_on_devices(X):
+        return shards.own_rows(block, exclusive=gather is not alone)
+    return shards.as_matrices(shards.each(shards.whole, block))
+
+
+def _stays_on_devices(X: Array) -> bool:
+    """One CPU device is faster through BLAS, and a platform unknown here may lack float64."""
+    if not isinstance(X, jax.Array) or not X.size:
+        return False
+    devices: list[Any] = list(X.sharding.device_set)
+    return len(devices) > 1 or devices[0].platform in ("gpu", "tpu")
+
+
+def describe(block: Block) -> tuple[tuple[Column, ...], tuple[str, ...]]:
+    """The columns and targets of unnamed arrays."""
+    eps, dtype = EPS, block.X.dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        eps = max(eps, float(jnp.finfo(dtype).eps))
+    n, k = shards.widths(block)
+    columns = tuple(Column(name, eps=eps) for name in default_names("x", n))
+    return columns, tuple(default_names("y", k))
+
+
+def open_arrays(X: Any, y: Any, weights: Any, labels: Any, gather: Gather) -> Source:
+    """Rows in one block. `labels`, if any, puts each row in a group."""
+    codes, known = None, np.empty(0)
+    if labels is not None:
+        labels = shards.whole(labels)
+        if (
+            labels.ndim != 1
+            or (labels != labels).any()
+            or (labels.dtype == object and None in labels)
+        ):
+            raise DataError("the labels must have shape (m,), with none missing")
+        shares = [share for share in gather(np.unique(labels), "labels") if len(share)]
+        known = np.unique(np.concatenate(shares or [labels]))
+        codes = np.searchsorted(known, labels.astype(known.dtype))
+    block, groups = as_block(X, y, weights, codes, gather), tuple(map(str, known))
+    return Source(lambda: iter([block] if len(block.X) else []), *describe(block), groups)

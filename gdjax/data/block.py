@@ -1,0 +1,91 @@
+"""What every source of data becomes: rows that can be read, and read again, in blocks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # NumPy or JAX
+Domain: TypeAlias = tuple[float, float]  # the least and the greatest y that a loss takes
+
+ANY_NUMBER: Domain = (-np.inf, np.inf)
+
+
+def outside(domain: Domain, value: float) -> str:
+    low, high = domain
+    span = f"from {low:g} to {high:g}" if high < np.inf else f"of {low:g} or more"
+    return f"this loss needs values {span}, not {value:g}"
+
+
+class Block(NamedTuple):
+    """Consecutive rows, in any real dtype and memory order."""
+
+    X: Array  # (b, n)
+    y: Array  # (b, k); k is 0 when there is no target
+    weights: Array | None = None  # (b,)
+    groups: Array | None = None  # (b,) integer codes from 0: clusters or folds
+
+    def take(self, rows: Any) -> "Block":
+        return Block(*(None if part is None else part[rows] for part in self))
+
+    def pieces(self, height: int) -> Iterator["Block"]:
+        """Views of at most `height` rows each."""
+        return (self.take(slice(at, at + height)) for at in range(0, len(self.X), height))
+
+
+def joined(blocks: Sequence[Block]) -> Block:
+    """Host blocks as one."""
+    if len(blocks) == 1:
+        return blocks[0]
+    parts = zip(*blocks, strict=True)
+    return Block(*(None if part[0] is None else np.concatenate(part) for part in parts))
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the source, and how it turns into columns of X.
+
+    A date becomes days since 1970-01-01 UTC. A category becomes one indicator for each level
+    after the first, which is the reference.
+    """
+
+    name: str
+    kind: Literal["number", "boolean", "date", "category"] = "number"
+    levels: tuple[str, ...] = ()
+    eps: float = 2.0**-52  # relative spacing of the type that the values were stored in
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of its columns in X."""
+        if self.kind == "category":
+            return tuple(f"{self.name}[{level}]" for level in self.levels[1:])
+        return (f"{self.name}[days]" if self.kind == "date" else self.name,)
+
+
+def default_names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}{j}" for j in range(count)]
+
+
+@dataclass
+class LeftOut:
+    """Rows that the latest complete pass left out."""
+
+    missing: int = 0  # a used column had no value
+    unseen: int = 0  # a category was not among the known levels
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source. Each call of `read` starts a new pass over the same rows, in the same order."""
+
+    read: Callable[[], Iterator[Block]]
+    columns: tuple[Column, ...]
+    targets: tuple[str, ...]
+    groups: tuple[str, ...] = ()  # the label of each code in `Block.groups`
+    left_out: LeftOut = field(default_factory=LeftOut)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the columns of X."""
+        return tuple(name for column in self.columns for name in column.names)

@@ -1,0 +1,186 @@
+"""The one way to pass over rows: on threads, devices and hosts alike."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from gdjax.arrays import EPS
+from gdjax.data import devices as on_device
+from gdjax.data import shards
+from gdjax.data.block import Block, Source, joined
+from gdjax.data.devices import Device, Sums, add
+from gdjax.data.hosts import Gather, alone
+from gdjax.data.threads import cores, in_threads
+from gdjax.errors import DataError
+from gdjax.linalg.double_double import MOST_TERMS
+
+Result = TypeVar("Result")
+
+BLOCK_CELLS = 2**18  # work space that stays in a core's cache
+TASK_CELLS = 2**20  # enough work to hide the cost of handing it to a thread
+HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum accurately
+TPU_ROUNDOFF = 2.0**-44
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Passes over this host's rows, joined with those of the other hosts."""
+
+    source: Source
+    width: int  # cells of work space for each row
+    devices: Sequence[Device] | None = None  # None leaves rows where they lie; [] is the host
+    gather: Gather = alone
+
+    @cached_property
+    def _opened(self) -> list[Iterator[Block]]:
+        return [self.source.read()]
+
+    @cached_property
+    def first(self) -> Block | None:
+        """The first block. Looking at it does not cost a pass, because the next one goes on."""
+        block = next(self._opened[0], None)
+        self._opened[0] = chain([] if block is None else [block], self._opened[0])
+        return block
+
+    def read(self) -> Iterator[Block]:
+        """This host's rows, as NumPy blocks."""
+        return chain.from_iterable(map(shards.on_host, self._blocks()))
+
+    def _blocks(self) -> Iterator[Block]:
+        """This host's blocks, wherever they lie."""
+        if self.first is None:
+            return iter(())
+        return self._opened.pop() if self._opened else self.source.read()
+
+    @cached_property
+    def placement(self) -> list[Device]:
+        """The devices that do the work. None of them means the host, through NumPy."""
+        if self.first is None:
+            return list(self.devices or [])
+        chosen = self._choose(self.first, self.devices)
+        return [] if chosen and on_device.would_flush(chosen[0], self.first) else chosen
+
+    def _choose(self, first: Block, asked: Sequence[Device] | None) -> list[Device]:
+        if isinstance(first.X, jax.Array) and (asked is None or shards.lies_on(first, asked)):
+            return list(shards.mesh_of(first).devices.flat)
+        if asked is not None or jax.default_backend() != "gpu":
+            return list(asked or [])
+        gpus, row_bytes = jax.local_devices(), first.X[:1].nbytes + first.y[:1].nbytes
+        worth = on_device.worth_sending(len(first.X), row_bytes, self.width, cores(), len(gpus))
+        return gpus if worth else []
+
+    @property
+    def device(self) -> str:
+        count = len(self.placement)
+        kind = self.placement[0].device_kind if count else "cpu"
+        return f"{count} × {kind}" if count > 1 else kind
+
+    @cached_property
+    def roundoff(self) -> float:
+        """The relative error of one operation, on the least exact device of any host."""
+        emulated = any(map(on_device.lacks_float64, self.placement))
+        return TPU_ROUNDOFF if any(self.gather(emulated, "roundoff")) else EPS
+
+    @cached_property
+    def exact(self) -> "Dataset":
+        """The same passes, on hardware with true float64."""
+        return self if self.roundoff == EPS else replace(self, devices=[])
+
+    @cached_property
+    def rows_at_hand(self) -> int:
+        """In the hosts' first blocks, which for arrays hold all the rows."""
+        count: int = sum(self.gather(0 if self.first is None else len(self.first.X), "at hand"))
+        return count
+
+    def sample(self, size: int) -> Block:
+        """About `size` rows spread over the hosts' first blocks, the same on every host."""
+        first, rows = self.first, self.rows_at_hand
+        if not rows:
+            left_out = self.source.left_out.missing + self.source.left_out.unseen
+            raise DataError(
+                "there are no rows" + f": all {left_out} were left out" * bool(left_out)
+            )
+        if first is not None:
+            first = shards.spread(first, size * (len(first.X) / rows))
+        shares = [share for share in self.gather(first, "sample") if share is not None]
+        if len(shares) > 1:
+            _check_shares(shares)
+        return joined(shares)
+
+    def of(self, block: Block) -> "Dataset":
+        """Passes over only these host rows, such as a sample."""
+        return Dataset(replace(self.source, read=lambda: iter([block])), self.width, devices=[])
+
+    def reduce(
+        self, work: Callable[..., Sums], *args: Any, cells: int = BLOCK_CELLS, **static: Any
+    ) -> Sums:
+        """Σ work(block, *args, **static) over all blocks of all hosts, as NumPy arrays.
+
+        `work` returns a tuple of arrays or double-doubles. It must run in NumPy and under jit,
+        where `args` are traced, and must add nothing for a row of zero weight. On the host, a
+        block has about `cells` values.
+        """
+        bound, precise = _bound(work, **static), bool(static.get("slices"))
+        height = min(self._height(cells // 2), MOST_TERMS) if precise else self._height(cells)
+        if not self.placement:
+            sums = self._on_threads(
+                lambda pieces: functools.reduce(add, (bound(piece, *args) for piece in pieces)),
+                height,
+            )
+        else:
+            if self.placement[0].platform != "cpu":
+                height = on_device.chunk_height(self.width)
+                height = min(height, MOST_TERMS) if precise else height
+            sums = on_device.sum_blocks(bound, self._blocks(), args, height, self.placement)
+        shares = self.gather(_pairwise(sums), (args, repr(static)))
+        return functools.reduce(add, (share for share in shares if share))
+
+    def scan(self, work: Callable[[Block], Result]) -> Iterator[Result]:
+        """work(block) for each of this host's blocks in order, computed on the host."""
+        lists = self._on_threads(lambda pieces: list(map(work, pieces)), self._height(BLOCK_CELLS))
+        return chain.from_iterable(lists)
+
+    def _height(self, cells: int) -> int:
+        return min(max(cells >> self.width.bit_length() - 1, HEIGHTS[0]), HEIGHTS[1])
+
+    def _on_threads(
+        self, task: Callable[[Iterable[Block]], Result], height: int
+    ) -> Iterator[Result]:
+        def run(rows: Block) -> Result:
+            with np.errstate(all="ignore"):  # callers look for what is not finite
+                return task(rows.pieces(height))
+
+        span = height * max(1, round(TASK_CELLS / height / self.width))
+        return in_threads(run, (rows for block in self.read() for rows in block.pieces(span)))
+
+
+@lru_cache(maxsize=64)
+def _bound(work: Callable[..., Sums], **static: Any) -> Callable[..., Sums]:
+    """One object for each set of options, so that `jax.jit` recognises it."""
+    return partial(work, **static)
+
+
+def _check_shares(shares: Sequence[Block]) -> None:
+    if len({share.weights is None for share in shares}) > 1:
+        raise DataError("only some of the hosts have weights")
+    if len({share.X.tobytes() + share.y.tobytes() for share in shares}) == 1:
+        raise DataError(
+            "every host has the same rows, which would count more than once: give each host its "
+            "own, or pass device=jax.local_devices()[0] for a fit on one host"
+        )
+
+
+def _pairwise(terms: Iterable[Sums]) -> Sums:
+    """Add like with like, so that rounding grows with the logarithm of the number of terms."""
+    stack: list[Sums] = []
+    for count, term in enumerate(terms, 1):
+        stack.append(term)
+        for _ in range((count & -count).bit_length() - 1):
+            stack.append(add(stack.pop(), stack.pop()))
+    return functools.reduce(add, reversed(stack)) if stack else ()

@@ -1,0 +1,181 @@
+"""Blocks of JAX arrays: taking them as they lie, and moving rows to and from the host.
+
+A block on devices lies on a mesh of this host's devices with the axes "rows" and "columns", and
+only X is split by columns. Its X and y may have one dimension, since a reshape would copy them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from gdjax.data.block import Array, Block
+from gdjax.errors import DataError
+
+AXES = ("rows", "columns")
+FETCH_CELLS = 2**23
+TRACED = "gdjax cannot fit or predict inside jit, vmap or grad: use gdjax.descend there"
+
+split_over: Any = jax.P  # which JAX leaves without types
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """Float64 and no active mesh, whatever the caller has set."""
+    try:
+        no_mesh = jax.set_mesh(None)
+    except ValueError:  # it refuses to run under a transformation
+        raise DataError(TRACED) from None
+    with no_mesh, jax.enable_x64(True):
+        yield
+
+
+def each(change: Callable[[Array], Array], block: Block) -> Block:
+    return Block(*(None if part is None else change(part) for part in block))
+
+
+def as_matrices(block: Block) -> Block:
+    X, y = (part[:, None] if part.ndim == 1 else part for part in block[:2])
+    return Block(X, y, block.weights, block.groups)
+
+
+def widths(block: Block) -> tuple[int, int]:
+    """The numbers of columns of X and of y."""
+    return prod(block.X.shape[1:]), prod(block.y.shape[1:])
+
+
+def row_cells(block: Block) -> int:
+    return sum(widths(block))
+
+
+def lies_on(block: Block, devices: Collection[Any]) -> bool:
+    return isinstance(block.X, jax.Array) and block.X.devices() <= set(devices)
+
+
+def mesh_of(block: Block) -> Mesh:
+    mesh: Mesh = block.X.sharding.mesh
+    return mesh
+
+
+def layout(block: Block) -> Block:
+    """How each part is split over the mesh."""
+    return each(lambda _: split_over("rows"), block)._replace(X=split_over(*AXES[: block.X.ndim]))
+
+
+def send(block: Block, devices: Sequence[Any]) -> Block:
+    """Start to copy host rows to the devices, an equal share to each."""
+    mesh = Mesh(np.array(devices)[:, None], AXES)
+    shardings = each(partial(NamedSharding, mesh), layout(block))
+    with own_settings():
+        sent: Block = jax.device_put(each(_sendable, block), shardings)
+    return sent
+
+
+def _sendable(part: Array) -> Array:
+    """JAX has no long double, and no foreign byte order."""
+    return part if part.dtype.isnative and part.itemsize <= 8 else part.astype(float)
+
+
+def whole(part: Array) -> Array:
+    """All of an array as NumPy. Every host must ask, if it is spread over several."""
+    if isinstance(part, jax.Array) and not (part.is_fully_addressable or part.is_fully_replicated):
+        from jax.experimental.multihost_utils import process_allgather
+
+        with own_settings():
+            return process_allgather(part, tiled=True)
+    return np.asarray(part)
+
+
+def own_rows(block: Block, exclusive: bool) -> Block:
+    """This host's rows, where X is a JAX array. X stays where it is, and the rest joins it.
+
+    With `exclusive`, rows that several hosts hold belong to only one of them.
+    """
+    X = block.X
+    rest = each(lambda part: part if _aligned(part, X) else whole(part), block._replace(X=None))
+    held = (shard for shard in X.addressable_shards if not (exclusive and shard.replica_id))
+    tiles = {_bounds(shard.index, X.shape): shard for shard in held}
+    if not tiles:
+        return as_matrices(each(lambda part: np.empty((0, *part.shape[1:]), part.dtype), block))
+    across = prod(X.shape[1:]) // prod(X.sharding.shard_shape(X.shape)[1:])
+    if len(tiles) != across * len({bounds[0] for bounds in tiles}):
+        raise DataError("the columns of X are split among hosts: shard X by rows")
+    shards = [tiles[bounds] for bounds in sorted(tiles)]
+    mesh = Mesh(np.array([shard.device for shard in shards]).reshape(-1, across), AXES)
+
+    def assemble(pieces: list[Array], like: Array, spec: Any) -> Array:
+        shape = (len(pieces[0]) * mesh.shape["rows"], *like.shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), pieces)
+
+    def beside(part: Array) -> Array:
+        if isinstance(part, jax.Array):
+            on = {shard.device: shard.data for shard in part.addressable_shards}
+            pieces = [on[shard.device] for shard in shards]
+        else:
+            pieces = [jax.device_put(_sendable(part[s.index[0]]), s.device) for s in shards]
+        return assemble(pieces, part, split_over("rows"))
+
+    with own_settings():
+        X = assemble([shard.data for shard in shards], X, layout(block).X)
+        return each(beside, rest)._replace(X=X)
+
+
+def _aligned(part: Array, X: Array) -> bool:
+    """Whether every device, on any host, has the same whole rows of this part as it has of X."""
+    at = part.sharding.devices_indices_map(part.shape) if isinstance(part, jax.Array) else {}
+    return all(
+        device in at and _bounds(at[device], part.shape) == _bounds(index[:1], part.shape)
+        for device, index in X.sharding.devices_indices_map(X.shape).items()
+    )
+
+
+def _bounds(index: Sequence[slice], shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    slices = (*index, *[slice(None)] * (len(shape) - len(index)))
+    return tuple(along.indices(size)[:2] for along, size in zip(slices, shape, strict=True))
+
+
+def on_host(block: Block) -> Iterator[Block]:
+    """The rows in order as NumPy, never many at once from devices."""
+    if not isinstance(block.X, jax.Array):
+        return iter([block])
+    height = max(1, FETCH_CELLS // row_cells(block))
+    return (fetch(block, slice(at, at + height)) for at in range(0, len(block.X), height))
+
+
+def spread(block: Block, count: float) -> Block:
+    """About `count` rows as NumPy. An odd stride avoids falling in step with alternating data."""
+    return fetch(block, slice(None, None, int(len(block.X) / count) | 1))
+
+
+def fetch(block: Block, rows: slice) -> Block:
+    """Some rows as NumPy. Only those leave their devices."""
+    if not isinstance(block.X, jax.Array):
+        return block.take(rows)
+    wanted = range(len(block.X))[rows]
+
+    def of_part(part: Array) -> Array:
+        if not isinstance(part, jax.Array):
+            return part[rows]
+        found = np.empty((len(wanted), *part.shape[1:]), part.dtype)
+        for shard in part.addressable_shards:
+            ends = _bounds(shard.index, part.shape)[0]
+            low, high = (bisect_left(wanted, end) for end in ends)
+            if low < high and not shard.replica_id:
+                taken = _take(shard.data, wanted[low] - ends[0], wanted.step, high - low)
+                found[low:high, *shard.index[1:]] = taken
+        return found
+
+    with own_settings():
+        return as_matrices(each(of_part, block))
+
+
+@partial(jax.jit, static_argnames="count")
+def _take(part: Array, start: int, step: int, count: int) -> Array:
+    return part[start + step * jnp.arange(count)]

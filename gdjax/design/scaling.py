@@ -1,0 +1,122 @@
+"""Choosing the basis from the data, and finding where the data is unusable."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gdjax.arrays import Array
+from gdjax.core.losses import Loss
+from gdjax.data.block import Block, Source, outside
+from gdjax.data.dataset import Dataset
+from gdjax.design.design import Design, Shift
+from gdjax.design.terms import Terms
+from gdjax.errors import DataError
+from gdjax.linalg.double_double import power_of_two
+
+SAMPLE_ROWS = 256
+
+
+class Survey(NamedTuple):
+    """Of the columns of X and then of y, over rows whose weight is not zero."""
+
+    weight: Array  # the largest
+    share: Array  # Σw, in units of the largest
+    mean: Array
+    spread: Array  # the mean distance from the mean, which unlike a variance cannot overflow
+    reach: Array  # the largest distance from the mean
+
+
+def survey(block: Block) -> Survey | None:
+    if block.weights is not None:
+        block = block.take(block.weights != 0)
+    if not len(block.X):
+        return None
+    weights = np.ones(len(block.X)) if block.weights is None else block.weights.astype(float)
+    return _summarise(np.concatenate([block.X, block.y], axis=1, dtype=float), weights)
+
+
+def _summarise(values: Array, weights: Array) -> Survey:
+    largest = weights.max()
+    share = (weights / largest).sum()
+    weights = weights / largest / share
+    mean = values[0] + weights @ (values - values[0])  # exact for a constant column
+    distance = abs(values - mean)
+    return Survey(largest, share, mean, weights @ distance, distance.max(axis=0))
+
+
+def drift(sample: Block, degree: int) -> float:
+    """The further error of a long sum, in roundings, where few values repeat.
+
+    Rounding errors mostly cancel, but adding one value again and again repeats one error.
+    """
+    roots = [] if sample.weights is None else [np.sqrt(sample.weights[:, None], dtype=float)]
+    values = np.concatenate([sample.X, sample.y, *roots], axis=1, dtype=float)
+    # Whole numbers sum exactly, but their residuals do not: the last column finds repeated rows.
+    values = np.sort(np.column_stack([values, values @ np.cos(np.arange(values.shape[1]) + 1)]), 0)
+    exact = (values == np.rint(values)) & (abs(values) < 2 ** (19 / max(1, degree)))
+    repeats = ((values[1:] == values[:-1]) & ~exact[1:]).sum(axis=0).max()
+    return float(2048 * repeats / len(values) / np.sqrt(len(values) - repeats))
+
+
+def survey_all(dataset: Dataset, loss: Loss) -> Survey:
+    """A pass of its own, for when a sample has misled. It raises at the first unusable value."""
+
+    def inspect(block: Block) -> tuple[int, tuple[int, str] | None, Survey | None]:
+        return len(block.X), first_fault(block, dataset.source, loss), survey(block)
+
+    surveys, seen = [], 0
+    for rows, fault, found in dataset.scan(inspect):
+        if fault:
+            raise DataError(f"row {seen + fault[0]}, {fault[1]}")
+        seen += rows
+        surveys += [found] if found else []
+    surveys = [each for share in dataset.gather(surveys) for each in share]
+    if not surveys:
+        raise DataError("every weight is 0, so there are no rows to fit")
+    return _merge(surveys)
+
+
+def _merge(surveys: Iterable[Survey]) -> Survey:
+    weight, share, mean, spread, reach = map(np.array, zip(*surveys, strict=True))
+    shares = share * (weight / weight.max())
+    between = _summarise(mean, shares)
+    spread = between.spread + shares @ spread / shares.sum()
+    return Survey(weight.max(), shares.sum(), between.mean, spread, between.reach + reach.max(0))
+
+
+def first_fault(block: Block, rows: Source, loss: Loss) -> tuple[int, str] | None:
+    """The first row with a value that cannot be used, and what is wrong with it."""
+    weights = np.ones(len(block.X)) if block.weights is None else block.weights
+    values = np.concatenate([block.X, block.y, weights[:, None]], axis=1, dtype=float)
+    n, (low, high) = block.X.shape[1], loss.domain
+    bad = ~np.isfinite(values)
+    bad[:, n:-1] |= (block.y < low) | (block.y > high)
+    bad[:, -1] |= weights < 0
+    for row, column in np.argwhere(bad & (weights != 0)[:, None])[:1].tolist():
+        value, name = values[row, column], (*rows.names, *rows.targets, None)[column]
+        if name is None:
+            return row, f"weights: {value:g} is not a finite weight of 0 or more"
+        place = f"column {column} of X ({name!r})" if column < n else f"target {name!r}"
+        if not np.isfinite(value):
+            return row, f"{place}: the value is {'NaN' if np.isnan(value) else 'infinite'}"
+        return row, f"{place}: {outside(loss.domain, value)}"
+    return None
+
+
+def choose_design(found: Survey, terms: Terms, intercept: bool, shift_targets: bool) -> Design:
+    """Shift and scale only where it helps, since doing neither saves a copy of each block."""
+    n = len(terms.degrees)
+    curved = np.zeros(len(found.mean), bool)
+    curved[:n] = np.greater(terms.degrees, 1)
+    # A centre of few bits keeps whole numbers exact.
+    grain = power_of_two(found.spread) / 16
+    centre = np.where(found.spread > 0, np.rint(found.mean / grain) * grain, found.mean)
+    centre *= curved | ((abs(found.mean) > 1.25 * found.spread) & intercept)
+    scale = power_of_two(found.reach + abs(found.mean - centre))
+    scale[~curved & (abs(np.log2(scale)) < 100)] = 1
+    if not shift_targets:
+        centre[n:], scale[n:] = 0, 1
+    inputs, targets = Shift.of(centre[:n], scale[:n]), Shift.of(centre[n:], scale[n:])
+    weight_scale = np.asarray(power_of_two(np.sqrt(found.weight)) ** 2 / 4)
+    return Design(terms, intercept, inputs, targets, weight_scale)

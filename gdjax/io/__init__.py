@@ -1,0 +1,1 @@
+"""Frames and files as sources of rows."""

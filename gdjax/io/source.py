@@ -1,0 +1,98 @@
+"""Telling the kinds of source apart."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from gdjax.data.arrays import open_arrays
+from gdjax.data.batches import open_batches
+from gdjax.data.block import ANY_NUMBER, Column, Domain, Source, default_names
+from gdjax.data.hosts import Gather, alone
+from gdjax.errors import DataError
+from gdjax.io.table import is_table, open_like, open_table
+
+_NO_BATCHES = "there are no rows: the function yielded no batches"
+
+
+def open_source(
+    X: Any,
+    y: Any,
+    features: Any = None,
+    categorical: Any = None,
+    weights: Any = None,
+    groups: Any = None,
+    gather: Gather = alone,
+    domain: Domain = ANY_NUMBER,
+) -> Source:
+    """The rows of a fit, from anything that `fit` takes as X."""
+    if is_table(X):
+        return open_table(
+            X,
+            y,
+            features=features,
+            categorical=categorical,
+            weights=weights,
+            groups=groups,
+            gather=gather,
+            domain=domain,
+        )
+    if features is not None or categorical is not None or str in map(type, (y, weights, groups)):
+        raise DataError("only a data frame or a file has columns to choose by name")
+    if callable(X):
+        if not (y is None and weights is None and groups is None):
+            raise DataError("with a function as X, yield (X, y) or (X, y, weights) and no labels")
+        rows = open_batches(X, gather)
+    elif isinstance(X, Iterator):
+        raise DataError("X is an iterator, which can be read once: pass a function that makes it")
+    elif y is None:
+        raise DataError("y is missing: an array X needs an array of targets")
+    else:
+        rows = open_arrays(X, y, weights, groups, gather)
+    rows = _agreed(rows, gather)
+    if not rows.targets:
+        raise DataError("y has no columns")
+    return rows
+
+
+def _agreed(rows: Source, gather: Gather) -> Source:
+    """The same columns on every host, with the coarsest rounding that any of them has."""
+    shares = [share for share in gather((rows.columns, rows.targets), "columns") if any(share)]
+    if not shares:
+        raise DataError(_NO_BATCHES)
+    columns, targets = max(shares, key=lambda share: [column.eps for column in share[0][:1]])
+    for theirs, their_targets in shares:
+        if theirs is not columns and (_names(theirs), their_targets) != (_names(columns), targets):
+            raise DataError(
+                f"the hosts differ in their columns: one has {_names(columns)!r:.200} and "
+                f"{len(targets)} of y, another {_names(theirs)!r:.200} and {len(their_targets)}"
+            )
+    return replace(rows, columns=columns, targets=targets)
+
+
+def _names(columns: tuple[Column, ...]) -> list[str]:
+    return [name for column in columns for name in column.names]
+
+
+def open_as(
+    X: Any,
+    columns: tuple[Column, ...],
+    y: Any = None,
+    weights: Any = None,
+    unseen: Literal["error", "nan", "skip"] = "error",
+    domain: Domain = ANY_NUMBER,
+) -> Source:
+    """Rows with the columns of an earlier fit: by name from a table, by position otherwise."""
+    if is_table(X):
+        return open_like(X, columns, target=y, weights=weights, unseen=unseen, domain=domain)
+    rows = open_batches(X, alone) if callable(X) else open_arrays(X, y, weights, None, alone)
+    expected = _names(columns)
+    if callable(X) and not rows.columns:
+        raise DataError(_NO_BATCHES)
+    if len(rows.columns) != len(expected):
+        raise DataError(
+            f"the model has {len(expected)} input columns, but X has {len(rows.columns)}"
+            + "; one row has shape (1, n)" * (len(rows.columns) == 1)
+        )
+    if callable(X) and list(rows.names) not in (expected, default_names("x", len(expected))):
+        raise DataError(f"the batches must have the model's columns in order: {expected!r:.200}")
+    return rows

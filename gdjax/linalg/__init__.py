@@ -1,0 +1,1 @@
+"""Extended precision, and factors of small matrices."""

@@ -1,0 +1,162 @@
+"""Double-double arithmetic, and matrix products to any precision up to it, for NumPy and JAX.
+
+Every step uses only sums and products that are exact, so a compiler that fuses a multiply with
+an add cannot change the result.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.arrays import EPS, Array, matmul, namespace
+
+MAX_SLICES = 3
+MOST_TERMS = 2**15  # in one sum, for `roundoff` to hold
+
+
+def power_of_two(size: Array) -> Array:
+    """The least power of two above each size, or 1 for a size of 0."""
+    xp = namespace(size)
+    return xp.ldexp(1.0, xp.frexp(size)[1])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(slots=True)
+class DoubleDouble:
+    """The unevaluated sum hi + lo, with about 32 digits. `hi` is the nearest float64."""
+
+    hi: Array
+    lo: Array
+
+    __array_ufunc__ = None  # stops NumPy from treating it as one element
+
+    def __getitem__(self, index: Any) -> "DoubleDouble":
+        return DoubleDouble(self.hi[index], self.lo[index])
+
+    @property
+    def T(self) -> "DoubleDouble":
+        return DoubleDouble(self.hi.T, self.lo.T)
+
+    def __neg__(self) -> "DoubleDouble":
+        return DoubleDouble(-self.hi, -self.lo)
+
+    def __add__(self, other: "DoubleDouble | Array") -> "DoubleDouble":
+        total = exact_sum(self.hi, rounded(other))
+        rest = self.lo + other.lo if isinstance(other, DoubleDouble) else self.lo
+        return _renormalised(total.hi, total.lo + rest)
+
+    def __mul__(self, other: "DoubleDouble | Array") -> "DoubleDouble":
+        (a, a_low), (b, b_low) = _halves(self.hi), _halves(rounded(other))
+        top = _renormalised(a * b, a * b_low + a_low * b)
+        rest = top.lo + a_low * b_low + self.lo * rounded(other)
+        return _renormalised(
+            top.hi, rest + self.hi * other.lo if isinstance(other, DoubleDouble) else rest
+        )
+
+    def sum(self) -> "DoubleDouble":
+        """Σ over the rows of a NumPy matrix, as one row."""
+        columns = np.concatenate([self.hi, self.lo]).T.tolist()
+        hi = [math.fsum(column) for column in columns]
+        lo = [math.fsum([*column, -total]) for column, total in zip(columns, hi, strict=True)]
+        return DoubleDouble(np.array([hi]), np.array([lo]))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def rounded(x: DoubleDouble | Array) -> Array:
+    return x.hi if isinstance(x, DoubleDouble) else x
+
+
+def widened(x: DoubleDouble | Array) -> DoubleDouble:
+    return x if isinstance(x, DoubleDouble) else DoubleDouble(x, namespace(x).zeros_like(x))
+
+
+def each_part(move: Callable[[Array], Array], x: DoubleDouble | Array) -> Any:
+    """Apply a linear map that does not round, such as a scaling by powers of two."""
+    return DoubleDouble(move(x.hi), move(x.lo)) if isinstance(x, DoubleDouble) else move(x)
+
+
+def concatenate(pieces: Sequence[DoubleDouble | Array]) -> Any:
+    xp = namespace(*map(rounded, pieces))
+    if not any(isinstance(piece, DoubleDouble) for piece in pieces):
+        return xp.concatenate(pieces)
+    wide = [widened(piece) for piece in pieces]
+    return DoubleDouble(xp.concatenate([x.hi for x in wide]), xp.concatenate([x.lo for x in wide]))
+
+
+def exact_sum(a: Array, b: Array) -> DoubleDouble:
+    """a + b with its rounding error (Knuth)."""
+    total = a + b
+    b_share = total - a
+    return DoubleDouble(total, (a - (total - b_share)) + (b - b_share))
+
+
+def _renormalised(large: Array, small: Array) -> DoubleDouble:
+    total = large + small
+    return DoubleDouble(total, small - (total - large))
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two parts of 26 bits each, whose products are exact."""
+    high = ((x.view(np.int64) + (1 << 26)) & -(1 << 27)).view(np.float64)
+    return high, x - high
+
+
+def roundoff(slices: int) -> float:
+    """The error of `dot`, relative to its largest term."""
+    return max(EPS * 2.0 ** (-19 * slices), EPS**2)
+
+
+def slices_for(error: float) -> int:
+    """The fewest cuts whose roundoff is below an error, or else the most that help."""
+    return next((slices for slices in range(MAX_SLICES) if roundoff(slices) <= error), MAX_SLICES)
+
+
+def dot(a: DoubleDouble | Array, b: DoubleDouble | Array, slices: int) -> Any:
+    """The product of matrices a (i, n) and b (n, j): float64 for 0 slices, or else double-double.
+
+    Each slice takes the next 19 bits or more off both factors, on a grid so coarse that BLAS
+    multiplies and sums those slices without rounding (Ozaki's scheme).
+    """
+    if not slices or not rounded(a).size or not rounded(b).size:
+        return matmul(rounded(a), rounded(b))
+    xp = namespace(rounded(a), rounded(b))
+    # Moving b's sizes into a puts each row's grid at its largest term.
+    largest = xp.abs(rounded(b)).max(axis=1, keepdims=True)
+    balance = power_of_two(largest)
+    into_a = (balance * (largest > 0)).T
+    a, b = each_part(lambda x: x * into_a, a), each_part(lambda x: x / balance, b)
+    bits = (53 - math.ceil(math.log2(len(balance)))) // 2
+    a_slices, a_rests = _sliced(a, 1, bits, slices)
+    b_slices, b_rests = _sliced(b, 0, bits, slices)
+
+    small = matmul(a_rests[-1], rounded(b))
+    for a_slice, b_rest in zip(a_slices, reversed(b_rests), strict=True):
+        small = small + matmul(a_slice, b_rest)
+    exact = [matmul(a_slices[i], b_slices[n - i]) for n in range(slices) for i in range(n + 1)]
+    total = exact_sum(exact[0], small) if slices == 1 else exact_sum(exact[0], exact[1])
+    for term in [*exact[2:], small] if slices > 1 else []:
+        total = total + term
+    return total
+
+
+def _sliced(
+    x: DoubleDouble | Array, axis: int, bits: int, slices: int
+) -> tuple[list[Array], list[Array]]:
+    """Leading slices of x on ever finer grids, and what remains after each."""
+    rest = rounded(x)
+    top = power_of_two(abs(rest).max(axis=axis, keepdims=True))
+    pieces, rests = [], []
+    for cut in range(1, slices + 1):
+        anchor = top * (1.5 * 2.0 ** (52 - bits * cut))  # adding it rounds to the grid
+        piece = rest + anchor
+        piece -= anchor
+        pieces.append(piece)
+        rest = rest - piece
+        rests.append(rest + x.lo if isinstance(x, DoubleDouble) else rest)
+    return pieces, rests

@@ -1,0 +1,1 @@
+"""`fit`, `solve` and their results."""

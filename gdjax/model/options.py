@@ -1,0 +1,115 @@
+"""The options of a fit, checked before any row is read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gdjax.arrays import Array
+from gdjax.core.arguments import real_number, whole_number
+from gdjax.core.losses import Loss, RowLoss, as_loss
+from gdjax.data.arrays import as_numbers
+from gdjax.design.terms import Degree
+from gdjax.errors import DataError, suggestion
+
+COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3")
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    """The values to try for an option. A lone value is a list of one."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    lone = isinstance(values, Mapping | str) or not isinstance(values, Iterable)
+    found = [values] if lone else list(values)
+    if not found or any(value is None for value in found):
+        raise DataError(f"{name} must list one value or more, not {values!r:.80}")
+    return [value.item() if isinstance(value, np.generic) else value for value in found]
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `fit`."""
+
+    features: Any = None
+    categorical: Any = None
+    degree: Degree = 1
+    intercept: bool = True
+    weights: Any = None
+    loss: str | RowLoss = "squared"
+    l2: float = 0.0
+    l1: float = 0.0
+    standardize: bool = False
+    cov: Any = "classical"
+    learning_rate: float | None = None
+    steps: int | None = None
+    tol: float | None = None
+    theta0: Any = None
+    optimizer: Any = None
+    batch_size: int | None = None
+    seed: int = 0
+    record_every: int | None = None
+    device: Any = None
+
+    def __post_init__(self) -> None:
+        # Plain Python numbers, since an int8 would overflow and a JAX scalar would round sums.
+        keep = partial(object.__setattr__, self)
+        keep("loss", as_loss(self.loss))
+        for name in ("learning_rate", "tol", "l2", "l1"):
+            keep(name, real_number(name, getattr(self, name), zero=name != "learning_rate"))
+        if self.l2 is None or self.l1 is None:
+            raise DataError("l2 and l1 must be numbers, not None")
+        for name, least in (("steps", 0), ("batch_size", 1), ("record_every", 1)):
+            keep(name, whole_number(name, getattr(self, name), least))
+        keep("seed", whole_number("seed", self.seed, 0, 2**32 - 1))
+        for name in ("intercept", "standardize"):
+            if np.ndim(getattr(self, name)) or getattr(self, name) not in (True, False):
+                raise DataError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.batch_size and not self.textbook:
+            raise DataError("batch_size needs a learning_rate or an optimizer")
+        if self.learning_rate is not None and self.optimizer is not None:
+            raise DataError("give learning_rate or optimizer, not both")
+
+    @staticmethod
+    def of(given: Mapping[str, Any], plurals: Mapping[str, str], **fixed: Any) -> "Options":
+        """From keyword arguments. `plurals` names the lists that take the place of options."""
+        known = [plurals.get(field.name, field.name) for field in fields(Options)]
+        for name in given:
+            if name not in known:
+                raise DataError(f"unknown option {name!r}; {suggestion(name, known)}")
+        return Options(**given, **fixed)
+
+    @property
+    def row_loss(self) -> Loss:
+        return as_loss(self.loss)
+
+    @property
+    def textbook(self) -> bool:
+        """Whether the user chose the update, which then runs on the user's own columns."""
+        return self.learning_rate is not None or self.optimizer is not None
+
+    @property
+    def covariance(self) -> str:
+        """One of COVARIANCES, or "clustered" if `cov` holds labels or names their column."""
+        spelt = {name.lower(): name for name in COVARIANCES}
+        return (
+            spelt.get(self.cov.lower(), "clustered") if isinstance(self.cov, str) else "clustered"
+        )
+
+    @property
+    def clusters(self) -> Any:
+        return self.cov if self.covariance == "clustered" else None
+
+    def start(self, terms: int, targets: int) -> Array:
+        """θ₀ as (p, k), where row 0 is the intercept's whether or not there is one."""
+        theta, first = np.zeros((terms, targets)), 0 if self.intercept else 1
+        if self.theta0 is not None:
+            given = np.asarray(as_numbers(self.theta0, "theta0"), float)
+            given = given.reshape(-1, 1) if given.ndim < 2 else given
+            if given.shape != theta[first:].shape or not np.isfinite(given).all():
+                shape = theta[first:, 0].shape if targets == 1 else theta[first:].shape
+                raise DataError(
+                    f"theta0 must be finite with shape {shape}, not {self.theta0!r:.80}"
+                )
+            theta[first:] = given
+        return theta

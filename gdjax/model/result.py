@@ -1,0 +1,201 @@
+"""What `fit` returns."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gdjax.arrays import Array
+from gdjax.data.block import Source
+from gdjax.design.design import combine
+from gdjax.display import Report
+from gdjax.errors import DataError
+from gdjax.io.table import is_table
+from gdjax.model.covariance import Covariance
+from gdjax.model.predictor import Predictor
+from gdjax.model.score import Score, score
+from gdjax.model.summary import coefficient_table, critical_value, summarise
+
+Floats = NDArray[np.float64]
+
+
+class Interval(NamedTuple):
+    prediction: Floats
+    lower: Floats
+    upper: Floats
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted model. With k targets, each figure that belongs to a target gains a last axis."""
+
+    theta: Floats  # (p,): the intercept first, if any, and then the terms
+    names: tuple[str, ...]
+    targets: tuple[str, ...]
+    rows: int  # used, so not counting those of zero weight or with a missing value
+    left_out: int  # rows with a missing value
+    rank: int
+    cost: float  # J on all the rows, penalty included
+    costs: Floats  # J after 0, 1, … steps
+    path: Floats | None  # θ after 0, record_every, … steps
+    steps: int
+    converged: bool
+    r2: Any
+    log_likelihood: Any  # NaN for a loss that is not a likelihood
+    deviance: Any  # for the squared loss, Σwr²
+    l2: float
+    l1: float
+    standardize: bool
+    device: str
+    model: Predictor
+    uncertainty: Covariance | None  # None where standard errors do not apply
+
+    @property
+    def loss(self) -> str:
+        return self.model.loss.name
+
+    @property
+    def intercept(self) -> bool:
+        return self.model.design.intercept
+
+    def _by_target(self, values: Array) -> Any:
+        """Drop the last axis if y had none."""
+        return values if self.theta.ndim == 2 else values[..., 0][()]
+
+    @property
+    def stderr(self) -> Floats:
+        """Of each θ; NaN with a penalty, without convergence, or where θ is not identified."""
+        if not (known := self.uncertainty):
+            return np.full_like(self.theta, np.nan)
+        stderr = np.where(known.identified[:, None], known.deviations(known.axes), np.nan)
+        return np.reshape(stderr, self.theta.shape)
+
+    @property
+    def cov(self) -> Floats:
+        """The covariance of θ, (p, p), with NaN where `stderr` has."""
+        if not (known := self.uncertainty):
+            return np.full((len(self.theta), *self.theta.shape), np.nan)
+        roots = known.spread(np.where(known.identified[:, None], known.axes, np.nan))
+        cov: Floats = self._by_target(np.moveaxis(roots @ roots.mT, 0, -1))
+        return cov
+
+    @property
+    def residual_sd(self) -> Any:
+        """√(Σwr² / (m − rank)), for the squared loss."""
+        spare = self.rows - self.rank
+        return np.sqrt(self.deviance / (spare if spare and self.loss == "squared" else math.nan))
+
+    @property
+    def adjusted_r2(self) -> Any:
+        spare = self.rows - self.rank or math.nan
+        return 1 - (1 - self.r2) * (self.rows - self.intercept) / spare
+
+    @property
+    def aic(self) -> Any:
+        return 2 * self.rank - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Any:
+        return math.log(self.rows) * self.rank - 2 * self.log_likelihood
+
+    @property
+    def condition_number(self) -> float:
+        """Of the weighted columns in the user's units; NaN where standard errors do not apply."""
+        if not self.uncertainty:
+            return math.nan
+        full = self.rank == len(self.theta)
+        return float(np.linalg.cond(self.uncertainty.axes)) if full else math.inf
+
+    def predict(
+        self,
+        X: Any,
+        interval: Literal["mean", "prediction"] | None = None,
+        level: float = 0.95,
+        *,
+        unseen: Literal["error", "nan"] = "error",
+    ) -> Any:
+        """The mean response for each row: an array, or an `Interval` of three if one is asked for.
+
+        Columns of a frame or file are matched by name, and a row with a missing value gives NaN.
+        A "prediction" interval is for one new row of weight 1.
+        """
+        blocks = [np.zeros((1 if interval is None else 3, 0, *self.theta.shape[1:]))]
+        parts = np.concatenate([*blocks, *self.predict_blocks(X, interval, level, unseen)], axis=1)
+        return parts[0] if interval is None else Interval(*parts)
+
+    def predict_blocks(
+        self,
+        X: Any,
+        interval: str | None = None,
+        level: float = 0.95,
+        unseen: Literal["error", "nan"] = "error",
+    ) -> Iterator[Floats]:
+        """`predict` in flat memory: blocks (1, b), or (3, b) with the interval's two ends."""
+        known, axes, reach = self.uncertainty, None, 0.0
+        if interval not in (None, "mean", "prediction"):
+            raise DataError(f"interval must be 'mean' or 'prediction', not {interval!r}")
+        if interval == "prediction" and self.loss != "squared":
+            raise DataError(f"the {self.loss} loss has only a 'mean' interval")
+        if interval and not known:
+            raise DataError("an interval needs a converged fit with no penalty and rows to spare")
+        if interval and known:
+            reach = critical_value(level, known.freedom)
+            scatter = self.residual_sd if interval == "prediction" else 0
+
+            def axes(terms: Array) -> Array:
+                return np.hypot(known.deviations(combine(terms, known.frame, 0).T), scatter)
+
+        for h, deviations in self.model.predictions(X, unseen, axes=axes):
+            ends = (
+                h[None]
+                if deviations is None
+                else h + np.multiply.outer([0, -reach, reach], deviations)
+            )
+            with np.errstate(over="ignore"):
+                means = self.model.loss.mean(ends)
+            yield self._by_target(means)
+
+    def score(self, X: Any, y: Any = None, weights: Any = None) -> Score:
+        """R², RMSE and the mean loss on any rows. In a table, y defaults to the fitted targets."""
+        return score(self.model, self.rows_of(X, y, weights))
+
+    def rows_of(self, X: Any, y: Any, weights: Any) -> Source:
+        """Any source, as the blocks that `score`, `verify` and the plots read."""
+        y = list(self.targets) if y is None and is_table(X) else y
+        return self.model.labelled(X, y, weights)
+
+    def table(self, level: float = 0.95) -> dict[str, Any]:
+        """Columns with a row for each coefficient, as `pandas.DataFrame` and Polars take them."""
+        return coefficient_table(self, level)
+
+    def summary(self, level: float = 0.95) -> Report:
+        """The coefficients and the statistics of the fit, as text that a notebook shows as HTML."""
+        return summarise(self, level)
+
+    def verify(self, X: Any, y: Any = None, *, weights: Any = None) -> Any:
+        """Check this fit on its rows against oracles that share no code with it."""
+        from gdjax.audit import verify_fit
+
+        return verify_fit(self, X, y, weights=weights)
+
+    def plot(self, X: Any = None, y: Any = None, *, ax: Any = None) -> Any:
+        """The rows with the fitted curve or, given no rows, J against the step. Returns axes."""
+        from gdjax import plot
+
+        return plot.costs(self, ax=ax) if X is None else plot.fit(self, X, y, ax=ax)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model as JSON, for `gdjax.load`."""
+        from gdjax.model.saved import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        return str(summarise(self, None))
+
+    def _repr_html_(self) -> str:
+        return summarise(self, None)._repr_html_()

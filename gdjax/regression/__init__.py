@@ -1,1 +1,0 @@
-"""Regression: the basis, the compressed table, the solvers and their results."""

@@ -1,1 +1,0 @@
-"""Arrays, frames and files as blocks of rows, and sums over those blocks."""

@@ -1,0 +1,1 @@
+"""Comparing many fits: `select` and `sweep`."""

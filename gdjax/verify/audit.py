@@ -1,0 +1,100 @@
+"""Judging a value against an oracle, and showing the verdicts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdjax.display import Report, Section
+from gdjax.verify.gradient.report import Verdict
+
+COARSEST = 1e-3  # an oracle whose relative error is larger confirms nothing
+
+
+class Check(NamedTuple):
+    """One comparison. Digits are those of its worst entry, and NaN if nothing was compared."""
+
+    name: str
+    oracle: str
+    verdict: Verdict
+    digits: float = math.nan  # in which the two sides agree
+    oracle_digits: float = math.nan  # that the oracle is sure of
+    note: str = ""
+
+
+class Reference(NamedTuple):
+    """What an oracle found. The arrays broadcast against each other."""
+
+    source: str
+    value: Any
+    error: Any  # a bound
+    size: Any = 0.0  # takes the place of a value that cannot be told from 0
+
+    def judge(self, name: str, value: Any, slack: Any = 0.0, places: Any = None) -> Check:
+        """`slack` is the error that the value is allowed. `places` names each entry."""
+        gap, size = abs(value - self.value), abs(self.value)
+        size = np.where(size * COARSEST > self.error, size, np.maximum(size, self.size))
+        gap, error, size = np.broadcast_arrays(gap, self.error, size)
+        if not np.isfinite(self.value + error).all():
+            note = f"the {self.source} has no certain digit in float64 on this data"
+            return Check(name, self.source, "inconclusive", math.nan, 0.0, note)
+        digits, known = _digits(gap, size), _digits(error, size)
+        if (beyond := ~(gap <= error + slack)).any():
+            worst = np.where(beyond, digits, np.inf).argmin()
+            note = "" if places is None else f"the worst is {np.ravel(places)[worst]}"
+            return Check(name, self.source, "wrong", float(digits.min()), float(known.min()), note)
+        check = Check(name, self.source, "ok", float(digits.min()), float(known.min()))
+        if (error > COARSEST * size).any():
+            note = f"the {self.source} is too inexact in float64 to judge this data"
+            return check._replace(verdict="inconclusive", note=note)
+        return check
+
+
+def _digits(error: Any, size: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return np.where(error == 0, 16, np.nan_to_num(np.log10(size / error)).clip(0, 16))
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """What `Fit.verify` or `self_test` found. It is true only if the verdict is "ok"."""
+
+    subject: str
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of the checks' verdicts."""
+        order: list[Verdict] = ["ok", "inconclusive", "wrong"]
+        return max((check.verdict for check in self.checks), key=order.index)
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "ok"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __getitem__(self, name: str) -> Check:
+        return {check.name: check for check in self.checks}[name]
+
+    def __repr__(self) -> str:
+        return str(self._report())
+
+    def _repr_html_(self) -> str:
+        return self._report()._repr_html_()
+
+    def _report(self) -> Report:
+        def shown(digits: float) -> str:
+            return "" if math.isnan(digits) else f"{digits:.1f}"
+
+        header = ("check", "against", "digits", "oracle's digits", "verdict")
+        rows = [
+            (each.name, each.oracle, shown(each.digits), shown(each.oracle_digits), each.verdict)
+            for each in self.checks
+        ]
+        notes = [f"{each.name}: {each.note}" for each in self.checks if each.note]
+        title = f"{self.verdict}: {self.subject}"
+        return Report([Section(title, header, rows, [*notes, *self.notes])])

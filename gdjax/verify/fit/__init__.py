@@ -1,0 +1,1 @@
+"""`Fit.verify`: a fit against an oracle that shares no code with the solvers."""

@@ -1,0 +1,203 @@
+"""`Fit.verify`: a fit against the oracle, on the user's rows and where they lie."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax.arrays import Array
+from gdjax.core.losses import Loss
+from gdjax.core.objective import cost
+from gdjax.data.block import Block
+from gdjax.data.dataset import BLOCK_CELLS, HEIGHTS, Dataset
+from gdjax.data.devices import Sums, float64_on
+from gdjax.data.hosts import together
+from gdjax.design.scaling import survey_all
+from gdjax.design.terms import Terms
+from gdjax.linalg.double_double import rounded
+from gdjax.model.options import Options
+from gdjax.model.problem import width_of
+from gdjax.model.result import Fit
+from gdjax.solvers.gradient_descent import CONVERGED
+from gdjax.solvers.minimum import squared_minimum
+from gdjax.verify.audit import Audit, Check, Reference
+from gdjax.verify.fit.minimum import minimum
+from gdjax.verify.fit.oracle import Measure, Oracle, total
+from gdjax.verify.gradient.check import check_gradient
+from gdjax.verify.oracles import EPSILON, Floats
+
+SLACK = 1e-9  # the relative error allowed to the default least-squares fit, which aims for 1e-10
+
+
+def verify_fit(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> Audit:
+    """Check a fit on the rows and weights that it was made from, in flat memory.
+
+    In a table, y defaults to the fitted targets. In a cluster, every host passes its own rows.
+    """
+    with together(False) as gather, np.errstate(all="ignore"):
+        rows = fit.rows_of(X, y, weights)
+        dataset = Dataset(rows, width_of(rows, fit.model.design.terms), None, gather)
+        if not dataset.placement and fit.device != "cpu":
+            used = [each for each in jax.local_devices() if fit.device.endswith(each.device_kind)]
+            dataset = replace(dataset, devices=used)
+        return audit(fit, dataset)
+
+
+def audit(fit: Fit, dataset: Dataset) -> Audit:
+    """The oracle reads the rows on the host. What it checks runs where `passes` places it."""
+    dataset.sample(1)  # refuses a source with no rows
+    # Short blocks keep the bound on the oracle's sums small.
+    host = replace(dataset, width=max(dataset.width, BLOCK_CELLS // HEIGHTS[0]), devices=[])
+    oracle = Oracle(fit, host, survey_all(host, fit.model.loss))
+    if not np.isfinite(fit.theta).all():
+        return Audit("the fit", (Check("theta", "", "wrong", note="it is not finite"),))
+    theta = oracle.scaled(fit.theta)
+    here = oracle.at(theta, minimise=True)
+    away = oracle.at(theta + _nudge(oracle), minimise=False)
+
+    checks = [_gradient(dataset, away)]
+    predictions = _predictions(oracle, theta)
+    # A θ that is not even its model's is strictly judged, as is the default solver's answer.
+    strict = predictions.verdict == "wrong"
+    if fit.loss == "squared":
+        options = Options(
+            intercept=fit.intercept, l2=fit.l2, l1=fit.l1, standardize=fit.standardize
+        )
+        again = squared_minimum(dataset, fit.model.design.terms, options)
+        checks.append(_compressed_cost(again.table, away))
+        default = oracle.scaled(again.design.theta(again.course[-1].tau)[again.design.first :])
+        strict |= not again.penalty and np.allclose(default, theta, rtol=SLACK / 10, atol=0)
+    checks += [_cost(here), predictions, _theta(here, strict)]
+
+    notes = []
+    if here.rows != fit.rows:
+        note = f"the fit used {fit.rows:,} rows, but {here.rows:,} were given"
+        checks.append(Check("rows", "count", "wrong", note=note))
+    if any(check.verdict == "wrong" for check in checks if check.name in ("cost", "rows")):
+        notes.append("Are these the rows, targets and weights that the fit was made from?")
+    return Audit(f"the fit, on {here.rows:,} rows on {dataset.device}", tuple(checks), tuple(notes))
+
+
+def _nudge(oracle: Oracle) -> Floats:
+    """A move that takes θ clear of the optimum, where a gradient is only noise."""
+    loss, p = oracle.fit.model.loss, len(oracle.monomials)
+    spread = (oracle.survey.spread / oracle.scales)[oracle.inputs :]
+    size = 1.0 if loss.likelihood else loss.delta or np.where(spread > 0, spread, 1)
+    return np.random.default_rng(0).uniform(0.5, 1, (p, len(spread))) * size / p
+
+
+def _places(fit: Fit) -> list[list[str]]:
+    several = len(fit.targets) > 1
+    return [[repr(name) + f" of {y!r}" * several for y in fit.targets] for name in fit.names]
+
+
+def _autodiff(
+    block: Block, theta: Array, scales: Array, weight: Array, *, terms: Terms, loss: Loss
+) -> Sums:
+    """Σw·J′(θ) and Σw, by `jax.grad` of the cost."""
+    w = jnp.ones(len(block.X)) if block.weights is None else block.weights.astype(float) / weight
+    values = jnp.concatenate([block.X.astype(float), block.y.astype(float)], axis=1)
+    # A row of zero weight may hold anything, so the heaviest row stands in for it.
+    values = jnp.where(w[:, None] != 0, values, values[w.argmax()][None]) / scales[None]
+    x, y = jnp.split(values, [block.X.shape[1]], axis=1)
+    X = jnp.concatenate([jnp.ones((1, len(x))), terms.evaluate(x.T, x.T)])[-len(theta) :].T
+    one = (slice(None), 0) if y.shape[1] == 1 else ...
+    gradient = jax.grad(cost)(theta[one], X, y[one], w, loss).reshape(theta.shape)
+    return jnp.where(w.sum() > 0, gradient * w.sum(), 0), w.sum()
+
+
+def _gradient(dataset: Dataset, away: Measure) -> Check:
+    oracle, means, model = away.oracle, away.means, away.oracle.fit.model
+    if model.loss.name == "custom":
+        return _custom_gradient(away)
+    if not dataset.placement:
+        with float64_on():
+            dataset = replace(dataset, devices=list(jnp.zeros(()).devices()))
+    arguments = away.theta, oracle.scales, np.float64(oracle.survey.weight)
+    found, weight = dataset.reduce(_autodiff, *arguments, terms=model.design.terms, loss=model.loss)
+    error = away.gradient_error + np.sqrt(np.outer(means.stiffness, means.slope_error))
+    size = np.maximum(means.gradient_size, away.norms * np.sqrt(means.cost_size))
+    formula = Reference("hand-derived formula", means.gradient, error, size)
+    # The device rounds too, and adds its rows in any order.
+    slack = dataset.roundoff * (error / EPSILON + min(away.rows, 2**16) * means.gradient_size)
+    return formula.judge("gradient", found / weight, slack, _places(oracle.fit))
+
+
+def _custom_gradient(away: Measure) -> Check:
+    """The user's own loss has no formula, so differences on a sample of rows take its place."""
+    oracle, against = away.oracle, "differences"
+    if not np.isfinite(away.means.cost).all():
+        note = "the loss is not finite near θ; a model that was saved or pickled has lost its own"
+        return Check("gradient", against, "inconclusive", note=note)
+    _, X, y, w = oracle.rows(oracle.dataset.sample(256))
+    loss = oracle.fit.model.loss
+    found = check_gradient(lambda theta: cost(theta, X, y[:, 0], w, loss), away.theta[:, 0])
+    worst = found.worst
+    check = Reference(against, worst.differences, worst.tolerance).judge("gradient", worst.gradient)
+    return check._replace(verdict=found.verdict, note="" if found.ok else found.diagnosis)
+
+
+def _compressed_cost(table: Any, away: Measure) -> Check:
+    oracle, means = away.oracle, away.means
+    X, y = table.as_rows()
+    with float64_on():
+        found = float(cost(away.theta, X / oracle.term_scales.T, y / oracle.target_scales))
+    rows = Reference("cost on the rows", means.cost.sum(), away.cost_error.sum())
+    return rows.judge("compressed cost", found, SLACK * rows.value + 4 * rows.error)
+
+
+def _cost(here: Measure) -> Check:
+    """The reported J, with its penalty and in the user's units."""
+    oracle, means = here.oracle, here.means
+    l2, l1, doubt = here.penalty
+    penalty = l2 * here.theta**2 / 2 + l1 * abs(here.theta)
+    spread = (oracle.survey.spread / oracle.scales)[oracle.inputs :] ** 2
+    spread = spread if oracle.fit.intercept else means.target_square
+    # A J near 0 is a difference of larger numbers, and has only their digits.
+    near = 1e-3 if oracle.fit.model.loss.likelihood else np.sqrt(means.cost_size * spread)
+    near += SLACK * spread
+
+    def summed(by_target: Floats) -> Any:
+        return (by_target * oracle.target_scales * oracle.target_scales).sum()
+
+    value = summed(means.cost + penalty.sum(axis=0))
+    error = summed(here.cost_error + (doubt * penalty).sum(axis=0))
+    rows = Reference("cost on the rows", value, error, summed(means.target_square / 2))
+    slack = SLACK * summed(means.cost_size + penalty.sum(axis=0) + near) + np.finfo(float).tiny
+    return rows.judge("cost", oracle.fit.cost, slack)
+
+
+def _predictions(oracle: Oracle, theta: Floats) -> Check:
+    """`predict` works in the fitted basis, and must describe the same model as θ."""
+    model, scale = oracle.fit.model, oracle.target_scales
+    beta, targets = abs(rounded(model.beta)), model.design.targets
+
+    def sums(block: Block) -> tuple[Any, ...]:
+        block, A, y, w = oracle.rows(block)
+        terms, h = model.design.expand(block.X, model.slices > 0), A @ theta
+        size = (abs(rounded(terms)).T @ beta[1:] + beta[0]) * targets.scale + abs(targets.centre)
+        own = (len(beta) + model.design.terms.degree) * EPSILON * size / scale
+        parts = model.linear(terms) / scale - h, oracle.rounding_of_h(A, theta), own, h, y
+        return tuple(w @ part**2 for part in parts)
+
+    gap, error, slack, size, fallback = np.sqrt(total(oracle.dataset, sums))
+    product = Reference("product Xθ", size, error, fallback)
+    return product.judge("predictions", size + gap, slack)
+
+
+def _theta(here: Measure, strict: bool) -> Check:
+    """Strictly, each coefficient has its own digits. `converged` promises the largest term's."""
+    fit, (best, error) = here.oracle.fit, minimum(here)
+    y = 1 if fit.model.loss.likelihood else np.sqrt(here.means.target_square)
+    largest = np.maximum(abs(here.norms * best).max(axis=0), 1e-4 * y)
+    size = largest / np.where(here.norms > 0, here.norms, 1)
+    plain = fit.loss == "squared" and not fit.l1
+    oracle = Reference("normal equation" if plain else "Newton step", best, error, size)
+    slack = SLACK * (abs(best) + SLACK * size) if strict else CONVERGED * size
+    check = oracle.judge("theta", here.theta, slack, _places(fit))
+    if check.verdict == "wrong" and not fit.converged:
+        note = "the run did not converge, so θ is not claimed to be the minimum"
+        return check._replace(verdict="inconclusive", note=note)
+    return check

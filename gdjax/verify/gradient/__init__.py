@@ -1,0 +1,1 @@
+"""`check_gradient`: a gradient against finite differences."""

@@ -1,0 +1,117 @@
+"""The result of a gradient check, as text, HTML and a plot."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from gdjax.errors import DataError
+from gdjax.verify.gradient.parameters import label
+from gdjax.verify.oracles import Floats
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Verdict = Literal["ok", "wrong", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The evidence for one coordinate, or for one random direction."""
+
+    leaf: str  # such as "x['w']", or "direction 1"
+    index: tuple[int, ...]
+    verdict: Verdict
+    gradient: float = np.nan  # the value under test
+    differences: float = np.nan
+    autodiff: float = np.nan  # NaN unless a hand-written gradient of a JAX cost is under test
+    tolerance: float = np.nan
+
+    @property
+    def place(self) -> str:
+        return label(self.leaf, self.index)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class GradientCheck:
+    """What `check_gradient` found. It is true only if the verdict is "ok"."""
+
+    verdict: Verdict
+    diagnosis: str
+    entries: tuple[Entry, ...]  # the worst few, worst first
+    notes: tuple[str, ...] = ()
+    taylor: Floats | None = None  # rows of (step, remainder) along the worst entry
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "ok"
+
+    @property
+    def worst(self) -> Entry:
+        return self.entries[0]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        rows = [
+            "  ".join([place.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for place, *cells in table
+        ]
+        headline = f"{self.verdict}: {self.diagnosis}"
+        return "\n".join([headline, "", *rows, "", *self.notes]).rstrip()
+
+    def _repr_html_(self) -> str:
+        rows = (
+            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+            for i, row in enumerate(self._table())
+            for tag in ["td" if i else "th"]
+        )
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
+        headline = f"<p><b>{self.verdict}</b>: {escape(self.diagnosis)}</p>"
+        return f"{headline}<table>{''.join(rows)}</table>{notes}"
+
+    def _table(self) -> list[list[str]]:
+        formats = {
+            "gradient": ".12g",
+            "differences": ".12g",
+            "autodiff": ".12g",
+            "tolerance": ".1e",
+        }
+        if all(np.isnan(entry.autodiff) for entry in self.entries):
+            del formats["autodiff"]
+        return [["where", *formats, "verdict"]] + [
+            [
+                e.place,
+                *(format(getattr(e, name), spec) for name, spec in formats.items()),
+                e.verdict,
+            ]
+            for e in self.entries
+        ]
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Plot |f(x + h) − f(x) − h·g| against the step h, along the worst entry.
+
+        Above the rounding noise, it falls as h² if g is right and as h if g is wrong.
+        """
+        if self.taylor is None:
+            raise DataError(f"there is no Taylor remainder to plot: {self.diagnosis}")
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.subplots(layout="constrained")[1]
+        ax.set(xscale="log", yscale="log", xlabel="step h", ylabel="|f(x + h) − f(x) − h·g|")
+        steps, remainders = self.taylor[self.taylor[:, 1] > 0].T
+        ax.plot(steps, remainders, "o-", markersize=4, label="remainder")
+        if len(steps):
+            ax.set_ylim(remainders.min() / 30, remainders.max() * 30)
+            anchor = 2 * len(steps) // 3
+            for power, style, name in [(2, "--", "h², if right"), (1, ":", "h, if wrong")]:
+                guide = 3 * remainders[anchor] * (steps / steps[anchor]) ** power
+                ax.plot(steps, guide, style, color="grey", label=name)
+        ax.set_title(f"{self.verdict}: {self.worst.place}", parse_math=False)
+        ax.legend()
+        return ax
