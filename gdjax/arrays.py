@@ -1,7 +1,8 @@
 """The types of arrays, and the little that lets one function serve both NumPy and JAX."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +10,11 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.intp]
 Bools: TypeAlias = NDArray[np.bool_]
-Array: TypeAlias = Any
+Array: TypeAlias = NDArray[Any] | jax.Array  # for code that runs on the host and on devices
+Loose: TypeAlias = Any  # an array in code that is not yet typed
 Tree: TypeAlias = Any  # a pytree of arrays
+
+A = TypeVar("A", bound=Array)
 
 EPS = 2.0**-52
 
@@ -23,6 +27,8 @@ def namespace(*arrays: Array) -> Any:
     return np
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: A, b: Array) -> A:
     """a @ b at full precision. `np.dot` lets other threads run, where `@` may not."""
-    return np.dot(a, b) if namespace(a, b) is np else jnp.dot(a, b, precision="highest")
+    xp = namespace(a, b)
+    product: A = xp.dot(a, b) if xp is np else xp.dot(a, b, precision="highest")
+    return product

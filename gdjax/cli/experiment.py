@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.cli.config import Experiment, Generator, Optimizer, given
 from gdjax.cli.files import source
 from gdjax.cli.landscape import Descents

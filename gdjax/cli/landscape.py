@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.cli.config import Landscape
 from gdjax.cli.results import write_plot
 from gdjax.core.descent import descend

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
+from gdjax.core.solver import any_in_batch
 from gdjax.core.step import Inputs, Plan, Point, Tree, objective
 
 
@@ -182,19 +183,5 @@ def largest(vector: Array) -> Array:
 
 def _if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     """`lax.cond`, but skipping the work under `vmap` too if no member needs it."""
-    computed = lax.cond(in_any_lane(needed), compute, lambda: otherwise)
+    computed = lax.cond(any_in_batch(needed), compute, lambda: otherwise)
     return jax.tree.map(lambda a, b: jnp.where(needed, a, b), computed, otherwise)
-
-
-@jax.custom_batching.custom_vmap
-def in_any_lane(flag: Array) -> Array:
-    """The flag itself or, under `vmap`, whether it is set for any member of the batch.
-
-    Branches and loops on a batched flag run every branch and copy every carried array.
-    """
-    return flag
-
-
-@in_any_lane.def_vmap
-def _(size: int, batched: Tree, flag: Array) -> tuple[Array, bool]:
-    return in_any_lane(jnp.any(flag)), False

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from gdjax.core import convergence
 from gdjax.core.outcome import CONVERGED, DIVERGED, RUNNING
+from gdjax.core.solver import any_in_batch
 from gdjax.core.step import Inputs, Plan, Point, Tree, evaluate, first_point, objective, step
 
 BLOCK = 32  # the most steps between two checks for a minimum
@@ -85,7 +86,7 @@ def advance(plan: Plan, size: int, inputs: Inputs, state: State, count: Any) -> 
 
     def unfinished(carry: tuple[Array, Stretch]) -> Array:
         done, stretch = carry
-        return jnp.logical_and(done < count, convergence.in_any_lane(stretch.state.code == RUNNING))
+        return jnp.logical_and(done < count, any_in_batch(stretch.state.code == RUNNING))
 
     def next_block(carry: tuple[Array, Stretch]) -> tuple[Array, Stretch]:
         done, (state, costs, path) = carry
@@ -134,7 +135,7 @@ def _judge(
         # Checks fall on the same steps however the run is cut into stretches or resumed.
         due = _is_due(plan, inputs, k + count)
         converged, checked = lax.cond(
-            convergence.in_any_lane(due),
+            any_in_batch(due),
             lambda: convergence.check(plan, inputs, point, old.watch, k + count, costs[count - 1]),
             lambda: (jnp.bool(False), old.watch),
         )

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.arrays import Array, namespace
+from gdjax.arrays import Loose as Array
+from gdjax.arrays import namespace
 from gdjax.data.block import Block
 from gdjax.design.terms import Terms, binomial_expansion
 from gdjax.linalg.double_double import DoubleDouble, dot, each_part, exact_sum, rounded, widened

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Source, outside
 from gdjax.data.dataset import Dataset

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.arguments import whole_number
 from gdjax.data.block import Column
 from gdjax.errors import DataError, suggestion

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.arrays import EPS, Array, matmul, namespace
+from gdjax.arrays import EPS, matmul, namespace
+from gdjax.arrays import Loose as Array
 
 MAX_SLICES = 3
 MOST_TERMS = 2**15  # in one sum, for `roundoff` to hold

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array
+from gdjax.arrays import EPS
+from gdjax.arrays import Loose as Array
 
 
 class Cholesky(NamedTuple):

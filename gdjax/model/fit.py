@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import RowLoss
 from gdjax.data.dataset import Dataset
 from gdjax.design.terms import Degree, Terms

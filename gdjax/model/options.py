@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.core.losses import Loss, RowLoss, as_loss
 from gdjax.data.arrays import as_numbers

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.data.block import Source
 from gdjax.design.design import combine
 from gdjax.display import Report

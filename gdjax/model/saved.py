@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import restored
 from gdjax.data.block import Column
 from gdjax.design.design import Design, Shift

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Array, matmul
+from gdjax.arrays import Loose as Array
+from gdjax.arrays import matmul
 from gdjax.core.losses import Loss, squared
 from gdjax.data.block import Block, Source
 from gdjax.data.dataset import Dataset

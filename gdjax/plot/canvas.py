@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.display import printable
 from gdjax.errors import DataError, suggestion
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps, colors, dates
 from matplotlib.axes import Axes
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.data.block import Block
 from gdjax.model.result import Fit
 from gdjax.plot.canvas import MODEL, ROWS, Name, axes, label, legend, position

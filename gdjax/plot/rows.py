@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.design.scaling import first_fault

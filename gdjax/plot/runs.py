@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.outcome import Descent
 from gdjax.data.devices import float64_on
 from gdjax.errors import DataError

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.errors import DataError
 from gdjax.model.result import Fit
 from gdjax.plot.canvas import ROWS, Name, axes, label, legend, position, trail

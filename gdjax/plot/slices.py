@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
 from gdjax.data.devices import add, float64_on

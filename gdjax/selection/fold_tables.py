@@ -11,7 +11,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array, matmul
+from gdjax.arrays import EPS, matmul
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import squared
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset

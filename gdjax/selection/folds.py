@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.design.terms import Terms, shared_terms

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gdjax.arrays import EPS, Array, matmul
+from gdjax.arrays import EPS, matmul
+from gdjax.arrays import Loose as Array
 from gdjax.core import loop
 from gdjax.core.arguments import batch_rows, random_key
 from gdjax.core.outcome import DIVERGED, RUNNING

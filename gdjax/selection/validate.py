@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array
+from gdjax.arrays import EPS
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import squared
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, Shift

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Array, matmul, namespace
+from gdjax.arrays import Loose as Array
+from gdjax.arrays import matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.core.objective import total_loss
 from gdjax.data.block import Block

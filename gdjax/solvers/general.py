@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import Loss
 from gdjax.core.objective import total_loss
 from gdjax.data.block import Block

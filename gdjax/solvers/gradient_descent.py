@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import EPS, Array, matmul
+from gdjax.arrays import EPS, matmul
+from gdjax.arrays import Loose as Array
 from gdjax.core.descent import STEP_LIMIT, Descent, run
 from gdjax.core.losses import Loss
 from gdjax.core.objective import cost

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array, matmul, namespace
+from gdjax.arrays import EPS, matmul, namespace
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import Loss, squared
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset

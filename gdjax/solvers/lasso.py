@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array
+from gdjax.arrays import EPS
+from gdjax.arrays import Loose as Array
 from gdjax.linalg.factors import inverse, triangle
 from gdjax.solvers.steps import whitened_descent
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design
 from gdjax.design.terms import Terms

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array
+from gdjax.arrays import EPS
+from gdjax.arrays import Loose as Array
 from gdjax.linalg.double_double import rounded
 from gdjax.linalg.factors import inverse
 from gdjax.solvers.evaluate import Measure, Surface

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design
 from gdjax.linalg.double_double import concatenate, dot, rounded

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array
+from gdjax.arrays import EPS
+from gdjax.arrays import Loose as Array
 from gdjax.data.block import Column
 from gdjax.design.design import Design
 from gdjax.linalg.double_double import dot, rounded, slices_for, widened

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.arrays import Array, namespace
+from gdjax.arrays import Loose as Array
+from gdjax.arrays import namespace
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import Sums

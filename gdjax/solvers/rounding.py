@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array
+from gdjax.arrays import EPS
+from gdjax.arrays import Loose as Array
 from gdjax.linalg.double_double import MAX_SLICES, rounded, roundoff
 from gdjax.solvers.gram import Gram
 from gdjax.solvers.steps import Point

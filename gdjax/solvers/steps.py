@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.arrays import Array, matmul
+from gdjax.arrays import Loose as Array
+from gdjax.arrays import matmul
 from gdjax.core.descent import run
 from gdjax.core.objective import cost
 from gdjax.data.devices import float64_on

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Array, matmul
+from gdjax.arrays import EPS, matmul
+from gdjax.arrays import Loose as Array
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import Sums

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Array
+from gdjax.arrays import Loose as Array
 from gdjax.core.losses import Loss
 from gdjax.core.objective import cost
 from gdjax.data.block import Block
