@@ -1,6 +1,7 @@
 """Fits on sharded arrays, and on host rows streamed to devices. Four CPU devices stand in."""
 
 from functools import cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import gdjax
 from gdjax.data import dataset, devices, shards
+from gdjax.data.arrays import open_arrays
 from gdjax.data.block import Block
+from gdjax.data.hosts import alone
+from gdjax.linalg.double_double import widened
 from tests.oracles import conditioned, digits, exact_fit, with_ones
 
 ROWS = 40_000
@@ -310,3 +314,23 @@ def test_host_rows_are_sent_only_where_that_is_faster(monkeypatch):
     assert gdjax.fit(X, y).device == "cpu"
     monkeypatch.setattr(dataset, "cores", lambda: 1e-6)
     assert gdjax.fit(X, y).device == "4 × cpu"
+
+
+class Pair(NamedTuple):
+    left: Any
+    right: Any
+
+
+def nested_sums(block):
+    weights = 1 if block.weights is None else block.weights[:, None]
+    return Pair({"y": (block.y * weights).sum()}, Pair(None, widened((block.X * weights).sum(0))))
+
+
+@pytest.mark.parametrize("count", [0, 1, 4])
+def test_sums_come_back_in_the_structure_that_the_work_gave_them(count):
+    X = np.arange(600_000.0).reshape(-1, 2)
+    rows = dataset.Dataset(open_arrays(X, X[:, 0], None, None, alone), 8, jax.devices()[:count])
+    sums = rows.reduce(nested_sums)
+    assert sums.left == {"y": 299_999 * 300_000}
+    assert sums.right.left is None
+    assert sums.right.right.hi.tolist() == [299_999 * 300_000, 300_000**2]

@@ -14,8 +14,9 @@ from gdjax.arrays import EPS
 from gdjax.data import devices as on_device
 from gdjax.data import shards
 from gdjax.data.block import Block, Source, joined
-from gdjax.data.devices import Device, Sums, add
+from gdjax.data.devices import Device
 from gdjax.data.hosts import Gather, alone
+from gdjax.data.sums import Sums, add, pairwise
 from gdjax.data.threads import cores, in_threads
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import MOST_TERMS
@@ -122,7 +123,7 @@ class Dataset:
     ) -> Sums:
         """Σ work(block, *args, **static) over all blocks of all hosts, as NumPy arrays.
 
-        `work` returns a tuple of arrays or double-doubles. It must run in NumPy and under jit,
+        `work` returns a pytree of arrays and double-doubles. It must run in NumPy and under jit,
         where `args` are traced, and must add nothing for a row of zero weight. On the host, a
         block has about `cells` values.
         """
@@ -138,8 +139,8 @@ class Dataset:
                 height = on_device.chunk_height(self.width)
                 height = min(height, MOST_TERMS) if precise else height
             sums = on_device.sum_blocks(bound, self._blocks(), args, height, self.placement)
-        shares = self.gather(_pairwise(sums), (args, repr(static)))
-        return functools.reduce(add, (share for share in shares if share))
+        shares: list[Sums | None] = self.gather(pairwise(sums), (args, repr(static)))
+        return functools.reduce(add, (share for share in shares if share is not None))
 
     def scan(self, work: Callable[[Block], Result]) -> Iterator[Result]:
         """work(block) for each of this host's blocks in order, computed on the host."""
@@ -174,13 +175,3 @@ def _check_shares(shares: Sequence[Block]) -> None:
             "every host has the same rows, which would count more than once: give each host its "
             "own, or pass device=jax.local_devices()[0] for a fit on one host"
         )
-
-
-def _pairwise(terms: Iterable[Sums]) -> Sums:
-    """Add like with like, so that rounding grows with the logarithm of the number of terms."""
-    stack: list[Sums] = []
-    for count, term in enumerate(terms, 1):
-        stack.append(term)
-        for _ in range((count & -count).bit_length() - 1):
-            stack.append(add(stack.pop(), stack.pop()))
-    return functools.reduce(add, reversed(stack)) if stack else ()

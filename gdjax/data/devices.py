@@ -1,4 +1,4 @@
-"""Sums over rows on JAX devices: where the rows lie, or streamed there from the host."""
+"""S over rows on JAX devices: where the rows lie, or streamed there from the host."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,20 +14,17 @@ from jax.sharding import Mesh
 
 from gdjax.data import shards
 from gdjax.data.block import Array, Block
+from gdjax.data.sums import Sums as S
+from gdjax.data.sums import add, each_sum
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import DoubleDouble, rounded, widened
 
 Device: TypeAlias = Any
-Sums: TypeAlias = tuple[Any, ...]  # of arrays and `DoubleDouble`s
-Work: TypeAlias = Callable[..., Sums]
+Sums: TypeAlias = tuple[Any, ...]  # for work whose sums have no names yet
 
 CHUNK_CELLS = 2**25  # of work space on an accelerator, and of one transfer to it
 CHUNKS_AHEAD = 2  # sent to each device before the oldest is waited for
 LEAST_CHUNK = 2**8  # rows
-
-
-def add(a: Sums, b: Sums) -> Sums:
-    return tuple(x + y for x, y in zip(a, b, strict=True))
 
 
 def chunk_height(width: int) -> int:
@@ -85,19 +82,23 @@ def float64_on(device: Device | None = None) -> Iterator[None]:
 
 
 def sum_blocks(
-    work: Work, blocks: Iterable[Block], args: Any, height: int, devices: Sequence[Device]
-) -> Iterator[Sums]:
-    """Sums that together cover the blocks. Rows that lie elsewhere come in chunks.
+    work: Callable[..., S],
+    blocks: Iterable[Block],
+    args: Any,
+    height: int,
+    devices: Sequence[Device],
+) -> Iterator[S]:
+    """S that together cover the blocks. Rows that lie elsewhere come in chunks.
 
     Dispatch is asynchronous, so the devices receive the next chunk while they work on the last.
     """
 
-    def start(block: Block) -> Sums:
+    def start(block: Block) -> S:
         with shards.own_settings():
-            sums: Sums = sum_shards(work, block, args, height, shards.mesh_of(block))
+            sums: S = sum_shards(work, block, args, height, shards.mesh_of(block))
         return sums
 
-    running: deque[Sums] = deque()
+    running: deque[S] = deque()
     for block in blocks:
         if shards.lies_on(block, devices):
             yield jax.device_get(start(block))  # before a source can reuse the block's memory
@@ -121,13 +122,13 @@ def _padded(block: Block, devices: int) -> Block:
 
 
 @partial(jax.jit, static_argnames=("work", "height", "mesh"))
-def sum_shards(work: Work, block: Block, args: Any, height: int, mesh: Mesh) -> Sums:
+def sum_shards(work: Callable[..., S], block: Block, args: Any, height: int, mesh: Mesh) -> S:
     """Sum on each device of a mesh from `shards`, and then across the devices."""
 
-    def of_chunk(chunk: Block, args: Any) -> Sums:
+    def of_chunk(chunk: Block, args: Any) -> S:
         if mesh.shape["columns"] > 1:
             chunk = chunk._replace(X=lax.all_gather(chunk.X, "columns", axis=1, tiled=True))
-        sums: Sums = jax.tree.map(jnp.asarray, work(shards.as_matrices(chunk), *args))
+        sums: S = jax.tree.map(jnp.asarray, work(shards.as_matrices(chunk), *args))
         return sums
 
     def across(value: Any) -> Any:
@@ -136,18 +137,18 @@ def sum_shards(work: Work, block: Block, args: Any, height: int, mesh: Mesh) -> 
         shares = lax.all_gather(value, "rows")  # psum would round
         return sum((shares[i] for i in range(1, mesh.shape["rows"])), shares[0])
 
-    def on_device(shard: Block, args: Any) -> Sums:
-        return tuple(map(across, _sum_chunks(partial(of_chunk, args=args), shard, height)))
+    def on_device(shard: Block, args: Any) -> S:
+        return each_sum(across, _sum_chunks(partial(of_chunk, args=args), shard, height))
 
     # Without check_vma, a gradient taken inside `work` is this device's own, not yet summed.
     whole = shards.split_over()
     specs = (shards.layout(block), whole)
     program = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
-    sums: Sums = program(block, args)
+    sums: S = program(block, args)
     return sums
 
 
-def _sum_chunks(work: Work, block: Block, height: int) -> Sums:
+def _sum_chunks(work: Callable[..., S], block: Block, height: int) -> S:
     """One loop over chunks of rows. Its total is a double-double, so rounding does not grow."""
     rows = len(block.X)
     first = rows % height or height
@@ -155,12 +156,13 @@ def _sum_chunks(work: Work, block: Block, height: int) -> Sums:
     if rows == first:
         return head
 
-    def add_chunk(total: Sums, start: Array) -> tuple[Sums, None]:
+    def add_chunk(total: S, start: Array) -> tuple[S, None]:
         chunk = shards.each(lambda part: lax.dynamic_slice_in_dim(part, start, height), block)
         return add(total, work(chunk)), None
 
-    totals, _ = lax.scan(add_chunk, tuple(map(widened, head)), jnp.arange(first, rows, height))
-    pairs = zip(head, totals, strict=True)
-    return tuple(
-        total if isinstance(like, DoubleDouble) else rounded(total) for like, total in pairs
+    totals, _ = lax.scan(add_chunk, each_sum(widened, head), jnp.arange(first, rows, height))
+    return each_sum(
+        lambda like, total: total if isinstance(like, DoubleDouble) else rounded(total),
+        head,
+        totals,
     )

@@ -12,7 +12,8 @@ import numpy as np
 from gdjax.arrays import Loose as Array
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
-from gdjax.data.devices import add, float64_on
+from gdjax.data.devices import float64_on
+from gdjax.data.sums import add
 from gdjax.errors import DataError
 from gdjax.model.result import Fit
 from gdjax.plot.rows import Reader

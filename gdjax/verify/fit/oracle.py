@@ -16,7 +16,8 @@ import numpy as np
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
-from gdjax.data.devices import add, float64_on
+from gdjax.data.devices import float64_on
+from gdjax.data.sums import add
 from gdjax.design.scaling import Survey
 from gdjax.model.result import Fit
 from gdjax.verify.oracles import EPSILON, Floats
