@@ -14,8 +14,9 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
+import gdjax
 from gdjax import DataError, File
 from gdjax.data.block import LeftOut
 from gdjax.data.hosts import together
@@ -216,6 +217,27 @@ def test_reading_like_an_earlier_fit(frame):
     with pytest.raises(DataError, match="no column 'c'"):
         open_like(frame({"x": [1]}), columns)
     assert next(text_columns(new, ["x"])).to_pydict() == {"x": ["5", "", "6"]}
+
+
+def test_with_no_intercept_the_first_category_keeps_all_its_levels():
+    x, group, side = np.arange(24.0) % 7, np.arange(24) // 8, np.arange(24) % 2
+    table = pd.DataFrame({"x": x, "g": np.array(list("abc"))[group], "s": np.where(side, "v", "u")})
+    table["y"] = 100 + 10 * group + 2 * x + 5 * side
+    model = gdjax.fit(table, "y", intercept=False)
+    assert model.names == ("x", "g[a]", "g[b]", "g[c]", "s[v]")
+    assert_allclose(model.theta, [2, 100, 110, 120, 5])
+    assert_allclose(model.predict(table[::-1]), table.y[::-1])
+
+    # The indicators span the intercept, so each fold must predict as it does with one.
+    table["y"] += np.random.default_rng(0).normal(size=24)
+    table["fold"] = np.where(group == 0, 0, np.arange(24) % 3)
+    options = {"features": ["x", "g", "s"], "degrees": [1], "folds": "fold"}
+    without, ordinary = (gdjax.select(table, "y", intercept=i, **options) for i in (False, True))
+    assert_allclose(without.table()["validation"], ordinary.table()["validation"])
+    model = gdjax.fit(table, "y", features=["x", "g", "s"], intercept=False)
+    assert model.verify(table).verdict == "ok"
+    drawn = model.plot(table).collections[0].get_offsets()
+    assert_allclose(drawn[:, 0], ordinary.fit.predict(table))
 
 
 def on_hosts(*tables):

@@ -44,6 +44,7 @@ KINDS = {
     "cancelling powers": {"features": ["year"], "degree": 8},
     "many terms": {"features": ["x", "z", "w"], "degree": 4},
     "categories and dates": {"features": ["x", "city", "day"], "degree": {"x": 2}},
+    "all the levels": {"features": ["x", "city", "flag"], "intercept": False},
     "several targets": {"y": ["y", "y2", "count"], "degree": 3},
     "several targets, robust": {"y": ["y", "y2"], "cov": "HC3"},
     "a list of one target": {"y": np.arange(120.0)[:, None]},
@@ -101,6 +102,23 @@ def test_a_version_1_file_still_loads():
     np.testing.assert_allclose(fit.predict(new), design(new) @ theta, rtol=1e-7)
 
 
+def test_a_version_1_file_is_saved_again_as_version_2_with_nothing_lost(tmp_path):
+    gdjax.load(VERSION_1).save(tmp_path / "model.json")
+    old, new = (json.loads(path.read_text()) for path in (VERSION_1, tmp_path / "model.json"))
+    assert (old.pop("version"), new.pop("version")) == (1, 2)
+    assert all(column.pop("reference") for column in new["columns"])
+    assert not any(new.pop("reading").values())
+    del old["sha256"], new["sha256"]
+    assert new == old
+
+
+def test_a_version_1_model_with_no_intercept_keeps_its_reference_level():
+    """It was saved from y = 10·[c is v] + 2x."""
+    fit = gdjax.load(VERSION_1.with_name("model-v1-no-intercept.json"))
+    assert fit.names == ("c[v]", "x")
+    np.testing.assert_allclose(fit.predict(pd.DataFrame({"c": ["u", "v"], "x": [1, 3]})), [2, 16])
+
+
 def edited(change):
     document = json.loads(VERSION_1.read_text())
     change(document)
@@ -115,7 +133,7 @@ def edited(change):
         (lambda: b'{"theta": [1]}', "not a gdjax model"),
         (lambda: b"{\xff\xfe\xfd", "damaged"),
         (lambda: VERSION_1.read_bytes()[:-200], "damaged"),
-        (lambda: edited(lambda d: d.update(version=2)), "version 2.*upgrade"),
+        (lambda: edited(lambda d: d.update(version=3)), "version 3.*upgrade"),
         (lambda: edited(lambda d: d.update(version="one")), "damaged"),
         (lambda: edited(lambda d: d.pop("sha256")), "damaged: it has no 'sha256'"),
         (lambda: edited(lambda d: d.pop("basis")), "damaged.*changed"),

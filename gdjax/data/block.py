@@ -8,6 +8,7 @@ import numpy as np
 
 Array: TypeAlias = Any  # NumPy or JAX
 Domain: TypeAlias = tuple[float, float]  # the least and the greatest y that a loss takes
+Kind: TypeAlias = Literal["number", "boolean", "date", "duration", "category"]
 
 ANY_NUMBER: Domain = (-np.inf, np.inf)
 
@@ -46,21 +47,22 @@ def joined(blocks: Sequence[Block]) -> Block:
 class Column:
     """A column of the source, and how it turns into columns of X.
 
-    A date becomes days since 1970-01-01 UTC. A category becomes one indicator for each level
-    after the first, which is the reference.
+    A date becomes days since 1970-01-01 UTC, and a duration becomes days. A category becomes one
+    indicator for each level but its reference.
     """
 
     name: str
-    kind: Literal["number", "boolean", "date", "category"] = "number"
+    kind: Kind = "number"
     levels: tuple[str, ...] = ()
     eps: float = 2.0**-52  # relative spacing of the type that the values were stored in
+    reference: bool = True  # whether a category's first level has no indicator
 
     @property
     def names(self) -> tuple[str, ...]:
         """The names of its columns in X."""
         if self.kind == "category":
-            return tuple(f"{self.name}[{level}]" for level in self.levels[1:])
-        return (f"{self.name}[days]" if self.kind == "date" else self.name,)
+            return tuple(f"{self.name}[{level}]" for level in self.levels[int(self.reference) :])
+        return (f"{self.name}[days]" if self.kind in ("date", "duration") else self.name,)
 
 
 def default_names(stem: str, count: int) -> list[str]:
@@ -75,6 +77,16 @@ class LeftOut:
     unseen: int = 0  # a category was not among the known levels
 
 
+@dataclass
+class Reading:
+    """How a table was read, which a model keeps so that it can read later ones alike."""
+
+    decimal: str | None = None  # each is None until an option or a cell has settled it
+    date_format: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # those given in `File`
+    files: list[str] = field(default_factory=list)  # a digest of each file they were given for
+
+
 @dataclass(frozen=True)
 class Source:
     """A source. Each call of `read` starts a new pass over the same rows, in the same order."""
@@ -84,6 +96,7 @@ class Source:
     targets: tuple[str, ...]
     groups: tuple[str, ...] = ()  # the label of each code in `Block.groups`
     left_out: LeftOut = field(default_factory=LeftOut)
+    reading: Reading = field(default_factory=Reading)
 
     @property
     def names(self) -> tuple[str, ...]:

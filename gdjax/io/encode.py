@@ -121,10 +121,10 @@ class Encoding:
                 numbers, codes, at = iter(block.X.T), iter(decoded.codes), 0
                 for column in self.columns:
                     if column.kind == "category":
-                        code = next(codes)[span]
-                        marked = np.flatnonzero(code > 0)
-                        X[marked, at + code[marked] - 1] = 1
-                        at += len(column.levels) - 1
+                        code = next(codes)[span] - int(column.reference)
+                        marked = np.flatnonzero(code >= 0)
+                        X[marked, at + code[marked]] = 1
+                        at += len(column.levels) - int(column.reference)
                     else:
                         X[:, at] = next(numbers)
                         at += 1

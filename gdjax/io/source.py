@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from gdjax.data.arrays import open_arrays
 from gdjax.data.batches import open_batches
-from gdjax.data.block import ANY_NUMBER, Column, Domain, Source, default_names
+from gdjax.data.block import ANY_NUMBER, Column, Domain, Reading, Source, default_names
 from gdjax.data.hosts import Gather, alone
 from gdjax.errors import DataError
 from gdjax.io.table import is_table, open_like, open_table
@@ -23,6 +23,7 @@ def open_source(
     groups: Any = None,
     gather: Gather = alone,
     domain: Domain = ANY_NUMBER,
+    intercept: bool = True,
 ) -> Source:
     """The rows of a fit, from anything that `fit` takes as X."""
     if is_table(X):
@@ -35,6 +36,7 @@ def open_source(
             groups=groups,
             gather=gather,
             domain=domain,
+            intercept=intercept,
         )
     if features is not None or categorical is not None or str in map(type, (y, weights, groups)):
         raise DataError("only a data frame or a file has columns to choose by name")
@@ -76,6 +78,7 @@ def _names(columns: tuple[Column, ...]) -> list[str]:
 def open_as(
     X: Any,
     columns: tuple[Column, ...],
+    reading: Reading,
     y: Any = None,
     weights: Any = None,
     unseen: Literal["error", "nan", "skip"] = "error",

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +43,7 @@ def open_table(
     groups: Any = None,
     gather: Gather = alone,
     domain: Domain = ANY_NUMBER,
+    intercept: bool = True,
 ) -> Source:
     """A table's complete rows, for a fit.
 
@@ -58,6 +60,9 @@ def open_table(
     unlisted = set(names if features is None else ())
     # The targets go along, so that one with no values is refused by name.
     columns = find_columns(table, [*names, *roles.targets], named, unlisted, gather)[: len(names)]
+    first = next((column for column in columns if column.kind == "category"), None)
+    if not intercept:  # the first category's indicators take the intercept's place
+        columns = tuple(replace(c, reference=False) if c is first else c for c in columns)
     grouping = Column(roles.groups, "category") if roles.groups else None
     encoding = Encoding(columns, tuple(roles.targets), roles.weights, grouping, domain=domain)
     return _rows(table, with_levels(table, encoding, named, gather), roles.targets)

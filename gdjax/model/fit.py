@@ -159,8 +159,9 @@ def _model(dataset: Dataset, minimum: Minimum, run: _Run, options: Options) -> P
     largest_term = abs(rounded(beta)).T @ np.linalg.norm(minimum.frame.factor, axis=0)
     cancelling = (largest_term / np.linalg.norm(z, axis=0).clip(1e-300)).max()
     slices = slices_for(1e-11 / max(1, cancelling))
+    source = dataset.source
     return Predictor(
-        dataset.source.columns, minimum.design, widened(beta), slices, options.row_loss
+        source.columns, minimum.design, widened(beta), slices, options.row_loss, source.reading
     )
 
 

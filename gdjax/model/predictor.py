@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gdjax.arrays import Loose as Array
 from gdjax.core.losses import Loss
-from gdjax.data.block import Block, Column, Source
+from gdjax.data.block import Block, Column, Reading, Source
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, combine
 from gdjax.design.scaling import first_fault
@@ -24,6 +24,7 @@ class Predictor:
     beta: DoubleDouble  # (p, k)
     slices: int  # the precision that its sums need
     loss: Loss
+    reading: Reading
 
     @property
     def width(self) -> int:
@@ -40,7 +41,7 @@ class Predictor:
             raise DataError("with a function as X, yield (X, y) or (X, y, weights)")
         if y is None and not callable(X):
             raise DataError("y is missing: an array X needs an array of targets")
-        rows = open_as(X, self.columns, y, weights, "skip", self.loss.domain)
+        rows = open_as(X, self.columns, self.reading, y, weights, "skip", self.loss.domain)
         if len(rows.targets) != (k := len(self.design.targets.scale)):
             raise DataError(f"the model has {k} targets, but y has {len(rows.targets)}")
         return rows
@@ -55,7 +56,7 @@ class Predictor:
         """For each block in order: h (b, k), and what `axes` makes of the basis columns."""
         if unseen not in ("error", "nan"):
             raise DataError(f"unseen must be 'error' or 'nan', not {unseen!r}")
-        rows, gaps_allowed = open_as(X, self.columns, unseen=unseen), is_table(X)
+        rows, gaps_allowed = open_as(X, self.columns, self.reading, unseen=unseen), is_table(X)
 
         def evaluate(block: Block) -> tuple[Array, Array | None, tuple[int, str] | None]:
             terms = self.design.expand(block.X, self.slices > 0)

@@ -35,7 +35,9 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
             raise DataError(f"cov must be {known} or cluster labels, not {options.cov!r}")
         chosen = options.features, options.categorical, options.weights
         groups = clusters if labels is None else labels
-        rows = open_source(X, y, *chosen, groups, gather, options.row_loss.domain)
+        rows = open_source(
+            X, y, *chosen, groups, gather, options.row_loss.domain, options.intercept
+        )
         terms = terms_of(rows, options)
         yield Dataset(rows, width_of(rows, terms), devices, gather), terms
 

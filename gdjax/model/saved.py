@@ -7,16 +7,18 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Array
 from gdjax.core.losses import restored
-from gdjax.data.block import Column
+from gdjax.data.block import Column, Reading
 from gdjax.design.design import Design, Shift
 from gdjax.design.terms import shared_terms
 from gdjax.errors import DataError
@@ -26,70 +28,11 @@ from gdjax.model.covariance import Covariance
 from gdjax.model.predictor import Predictor
 from gdjax.model.result import Fit
 
-FORMAT, VERSION = "gdjax model", 1
+FORMAT, VERSION = "gdjax model", 2
 
+Document: TypeAlias = dict[str, Any]
 Numbers: TypeAlias = Any  # a number or nested lists of them, with "nan", "inf" and "-inf" as text
 Packed: TypeAlias = str  # a .npy file in base 64
-
-
-class _Column(TypedDict):
-    name: str
-    kind: Any
-    levels: list[str]
-    eps: float
-
-
-class _Basis(TypedDict):
-    degrees: list[int]
-    crossed: bool
-    intercept: bool
-    input_centre: Numbers
-    input_scale: Numbers
-    target_centre: Numbers
-    target_scale: Numbers
-    weight_scale: Numbers
-    beta: Packed
-    beta_low: Packed
-    cuts: int
-
-
-class _Uncertainty(TypedDict):
-    kind: str
-    freedom: Numbers
-    identified: list[bool]
-    f_value: Numbers
-    f_freedom: Numbers
-    axes: Packed
-    frame: Packed
-    roots: Packed
-
-
-class _Document(TypedDict):
-    format: str
-    version: int
-    targets: list[str]
-    names: list[str]
-    theta: Numbers
-    loss: str
-    delta: float | None
-    l2: float
-    l1: float
-    standardize: bool
-    rows: int
-    left_out: int
-    rank: int
-    cost: Numbers
-    r2: Numbers
-    log_likelihood: Numbers
-    deviance: Numbers
-    steps: int
-    converged: bool
-    device: str
-    columns: list[_Column]
-    basis: _Basis
-    uncertainty: _Uncertainty | None
-    costs: Packed
-    path: Packed | None
 
 
 def save(fit: Fit, path: PathName) -> None:
@@ -120,7 +63,7 @@ def load(path: PathName) -> Fit:
             )
         if document.pop("sha256") != _checksum(document):
             raise ValueError("its contents changed after it was saved")
-        return _fit(document)
+        return _fit(_from_version_1(document) if version == 1 else document)
     except DataError:
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
@@ -152,10 +95,16 @@ def replacing(path: PathName) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _checksum(document: Any) -> str:
+def _checksum(document: Document) -> str:
     """It ignores layout, key order and the spelling of numbers, which JSON tools may change."""
     canonical = json.dumps(json.loads(json.dumps(document), parse_int=float), sort_keys=True)
     return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def _from_version_1(document: Document) -> Document:
+    """Version 1 gave every category a reference level, and kept nothing of how a file was read."""
+    columns = [column | {"reference": True} for column in document["columns"]]
+    return document | {"columns": columns, "reading": asdict(Reading())}
 
 
 def _numbers(values: Any) -> Numbers:
@@ -174,118 +123,91 @@ def _packed(array: Array) -> Packed:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _unpacked(text: Packed) -> Array:
+def _unpacked(text: Packed) -> Any:
     return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
 
 
-def _document(fit: Fit) -> _Document:
-    model, basis, known = fit.model, fit.model.design, fit.uncertainty
-    return _Document(
-        format=FORMAT,
-        version=VERSION,
-        targets=list(fit.targets),
-        names=list(fit.names),
-        theta=_numbers(fit.theta),
-        loss=model.loss.name,
-        delta=model.loss.delta,
-        l2=fit.l2,
-        l1=fit.l1,
-        standardize=fit.standardize,
-        rows=int(fit.rows),
-        left_out=int(fit.left_out),
-        rank=int(fit.rank),
-        cost=_numbers(fit.cost),
-        r2=_numbers(fit.r2),
-        log_likelihood=_numbers(fit.log_likelihood),
-        deviance=_numbers(fit.deviance),
-        steps=fit.steps,
-        converged=fit.converged,
-        device=fit.device,
-        columns=[
-            _Column(name=column.name, kind=column.kind, levels=list(column.levels), eps=column.eps)
-            for column in model.columns
-        ],
-        basis=_Basis(
-            degrees=list(basis.terms.degrees),
-            crossed=basis.terms.crossed,
-            intercept=bool(basis.intercept),
-            input_centre=_numbers(basis.inputs.centre),
-            input_scale=_numbers(basis.inputs.scale),
-            target_centre=_numbers(basis.targets.centre),
-            target_scale=_numbers(basis.targets.scale),
-            weight_scale=_numbers(basis.weight_scale),
-            beta=_packed(model.beta.hi),
-            beta_low=_packed(model.beta.lo),
-            cuts=model.slices,
-        ),
-        uncertainty=None
-        if known is None
-        else _Uncertainty(
-            kind=known.kind,
-            freedom=_numbers(known.freedom),
-            identified=known.identified.tolist(),
-            f_value=_numbers(known.f_value),
-            f_freedom=_numbers(known.f_freedom),
-            axes=_packed(known.axes),
-            frame=_packed(known.frame),
-            roots=_packed(known.roots),
-        ),
-        costs=_packed(fit.costs),
-        path=None if fit.path is None else _packed(fit.path),
+class _Codec(NamedTuple):
+    """How one field becomes JSON, and how it comes back."""
+
+    write: Callable[[Any], Any]
+    read: Callable[[Any], Any]
+
+
+_NUMBER, _NUMBERS = _Codec(_numbers, float), _Codec(_numbers, _floats)
+_PACKED = _Codec(_packed, _unpacked)
+
+# The fields that are saved under their own names. Any of them may be None.
+_FIT = {
+    **dict.fromkeys(["targets", "names"], _Codec(list, tuple)),
+    **dict.fromkeys(["theta", "r2", "log_likelihood", "deviance"], _NUMBERS),
+    **dict.fromkeys(["l2", "l1", "cost"], _NUMBER),
+    **dict.fromkeys(["rows", "left_out", "rank", "steps"], _Codec(int, int)),
+    **dict.fromkeys(["standardize", "converged"], _Codec(bool, bool)),
+    "device": _Codec(str, str),
+    **dict.fromkeys(["costs", "path"], _PACKED),
+}
+_COVARIANCE = {
+    "kind": _Codec(str, str),
+    "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
+    "f_value": _NUMBERS,
+    **dict.fromkeys(["freedom", "f_freedom"], _NUMBER),
+    **dict.fromkeys(["axes", "frame", "roots"], _PACKED),
+}
+
+
+def _write(owner: object, codecs: dict[str, _Codec]) -> Document:
+    values = {key: getattr(owner, key) for key in codecs}
+    return {key: None if v is None else codecs[key].write(v) for key, v in values.items()}
+
+
+def _read(saved: Document, codecs: dict[str, _Codec]) -> dict[str, Any]:
+    return {key: None if saved[key] is None else codecs[key].read(saved[key]) for key in codecs}
+
+
+def _document(fit: Fit) -> Document:
+    model, design = fit.model, fit.model.design
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        **_write(fit, _FIT),
+        "loss": model.loss.name,
+        "delta": model.loss.delta,
+        "columns": [asdict(column) for column in model.columns],
+        "reading": asdict(model.reading),
+        "basis": {
+            "degrees": design.terms.degrees,
+            "crossed": design.terms.crossed,
+            "intercept": bool(design.intercept),
+            "input_centre": _numbers(design.inputs.centre),
+            "input_scale": _numbers(design.inputs.scale),
+            "target_centre": _numbers(design.targets.centre),
+            "target_scale": _numbers(design.targets.scale),
+            "weight_scale": _numbers(design.weight_scale),
+            "beta": _packed(model.beta.hi),
+            "beta_low": _packed(model.beta.lo),
+            "cuts": model.slices,
+        },
+        "uncertainty": None if fit.uncertainty is None else _write(fit.uncertainty, _COVARIANCE),
+    }
+
+
+def _fit(document: Document) -> Fit:
+    basis, covariance = document["basis"], document["uncertainty"]
+    design = Design(
+        shared_terms(tuple(basis["degrees"]), basis["crossed"]),
+        basis["intercept"],
+        Shift.of(_floats(basis["input_centre"]), _floats(basis["input_scale"])),
+        Shift.of(_floats(basis["target_centre"]), _floats(basis["target_scale"])),
+        np.array(basis["weight_scale"], float),
     )
-
-
-def _fit(saved: _Document) -> Fit:
-    return Fit(
-        theta=_floats(saved["theta"]),
-        names=tuple(saved["names"]),
-        targets=tuple(saved["targets"]),
-        rows=saved["rows"],
-        left_out=saved["left_out"],
-        rank=saved["rank"],
-        cost=float(saved["cost"]),
-        costs=_unpacked(saved["costs"]),
-        path=None if saved["path"] is None else _unpacked(saved["path"]),
-        steps=saved["steps"],
-        converged=saved["converged"],
-        r2=_floats(saved["r2"]),
-        log_likelihood=_floats(saved["log_likelihood"]),
-        deviance=_floats(saved["deviance"]),
-        l2=float(saved["l2"]),
-        l1=float(saved["l1"]),
-        standardize=saved["standardize"],
-        device=saved["device"],
-        model=_model(saved),
-        uncertainty=None if saved["uncertainty"] is None else _uncertainty(saved["uncertainty"]),
+    model = Predictor(
+        tuple(Column(**c | {"levels": tuple(c["levels"])}) for c in document["columns"]),
+        design,
+        DoubleDouble(_unpacked(basis["beta"]), _unpacked(basis["beta_low"])),
+        basis["cuts"],
+        restored(document["loss"], document["delta"]),
+        Reading(**document["reading"]),
     )
-
-
-def _model(document: _Document) -> Predictor:
-    saved = document["basis"]
-    columns = tuple(
-        Column(column["name"], column["kind"], tuple(column["levels"]), column["eps"])
-        for column in document["columns"]
-    )
-    basis = Design(
-        shared_terms(tuple(saved["degrees"]), saved["crossed"]),
-        saved["intercept"],
-        Shift.of(_floats(saved["input_centre"]), _floats(saved["input_scale"])),
-        Shift.of(_floats(saved["target_centre"]), _floats(saved["target_scale"])),
-        np.array(saved["weight_scale"], float),
-    )
-    beta = DoubleDouble(_unpacked(saved["beta"]), _unpacked(saved["beta_low"]))
-    loss = restored(document["loss"], document["delta"])
-    return Predictor(columns, basis, beta, saved["cuts"], loss)
-
-
-def _uncertainty(saved: _Uncertainty) -> Covariance:
-    return Covariance(
-        kind=saved["kind"],
-        axes=_unpacked(saved["axes"]),
-        frame=_unpacked(saved["frame"]),
-        roots=_unpacked(saved["roots"]),
-        freedom=float(saved["freedom"]),
-        identified=np.array(saved["identified"], bool),
-        f_value=_floats(saved["f_value"]),
-        f_freedom=float(saved["f_freedom"]),
-    )
+    uncertainty = None if covariance is None else Covariance(**_read(covariance, _COVARIANCE))
+    return Fit(**_read(document, _FIT), model=model, uncertainty=uncertainty)

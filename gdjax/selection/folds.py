@@ -55,7 +55,7 @@ class Folds:
         self._counts = counts
 
     def _levels(self, block: Block) -> list[Array]:
-        """For each category, each row's level."""
+        """For each category, the number of each row's indicator from 1, or 0 for none."""
         indicators = (block.X[:, span] for span in self._indicators)
         return [(each @ np.arange(1.0, each.shape[1] + 1)).astype(int) for each in indicators]
 
@@ -121,9 +121,11 @@ class Folds:
     def terms(self, fold: int, terms: Terms) -> Terms:
         """As a fit of the training rows has them: the first level among those is the reference."""
         degrees = np.array(terms.degrees, int)
-        for span, trained in zip(self._indicators, self._trained[1:], strict=True):
-            seen = trained[fold + self.forward] > 0
-            seen[seen.argmax()] = False
+        categories = [c for c in self.dataset.source.columns if c.kind == "category"]
+        for column, span, n in zip(categories, self._indicators, self._trained[1:], strict=True):
+            seen = n[fold + self.forward] > 0
+            if column.reference:
+                seen[seen.argmax()] = False
             degrees[span] *= seen[1:]
         return shared_terms(tuple(degrees.tolist()), terms.crossed)
 
