@@ -27,9 +27,10 @@ class Section(NamedTuple):
             return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
         body = row("th", self.header) + "".join(row("td", cells) for cells in self.rows)
-        title = f"<p><b>{escape(self.title)}</b></p>" * bool(self.title)
-        notes = f"<p>{'<br>'.join(map(escape, self.notes))}</p>" * bool(self.notes)
-        return title + f"<table>{body}</table>" * bool(self.rows) + notes
+        title = f"<p><b>{escape(self.title)}</b></p>" if self.title else ""
+        table = f"<table>{body}</table>" if self.rows else ""
+        notes = f"<p>{'<br>'.join(map(escape, self.notes))}</p>" if self.notes else ""
+        return title + table + notes
 
 
 class Report(str):

@@ -201,6 +201,25 @@ def test_extreme_units(x_unit, y_unit):
     assert "theta" in failed(replace(fit, theta=fit.theta * (1 + 1e-7)).verify(*rows))
 
 
+@pytest.mark.parametrize(
+    ("x", "y", "weights"),
+    [
+        ((X * [1, 1e-41, 1]).astype(np.float32), Y, None),
+        (np.where(np.arange(128)[:, None] == 77, X, X * [1, 0, 1]) * [1, 1e-41, 1], Y, None),
+        (X, (1e-41 * Y).astype(np.float32), None),
+        (X, Y, (1e-41 * WEIGHTS).astype(np.float32)),
+        (X, 1e-310 * Y, None),
+    ],
+    ids=["column", "one row of a column", "target", "weights", "float64 target"],
+)
+def test_subnormals_are_not_read_as_zero(x, y, weights):
+    x = x.astype(np.float32)
+    fit = gdjax.fit(x, y, weights=weights)
+    audit = fit.verify(x, y, weights=weights)
+    assert audit.ok, audit
+    assert "theta" in failed(replace(fit, theta=1.001 * fit.theta).verify(x, y, weights=weights))
+
+
 def test_a_frame_with_categories_dates_and_gaps_and_its_saved_model(tmp_path):
     frame = pd.DataFrame({"kind": list("abcd") * 32, "x": X[:, 0], "y": Y, "w": WEIGHTS})
     frame["day"] = pd.date_range("2024-01-01", periods=128)

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats
 from gdjax.display import printable
 from gdjax.errors import DataError, suggestion
 
@@ -47,7 +47,7 @@ def position(chosen: Name, names: Sequence[str], kind: str) -> int:
     raise DataError(f"the fit has no {kind} {chosen!r}; {suggestion(str(chosen), names)}")
 
 
-def trail(ax: Any, points: Sequence[Array], name: str, colour: str = MODEL) -> None:
+def trail(ax: Any, points: Sequence[Floats], name: str, colour: str = MODEL) -> None:
     """A descent's path, with a ring at its start."""
     marker = "o" if len(points[0]) <= MOST_MARKERS else ""
     ax.plot(*points, marker=marker, markersize=3, linewidth=1, color=colour, label=name, zorder=4)

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib import colormaps, colors, dates
 from matplotlib.axes import Axes
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats
 from gdjax.data.block import Block
 from gdjax.model.result import Fit
 from gdjax.plot.canvas import MODEL, ROWS, Name, axes, label, legend, position
-from gdjax.plot.rows import Cloud, Reader, cloud
+from gdjax.plot.rows import Cloud, FitRows, cloud
 
 CURVE_POINTS = 500
 # The pale end of the map would hide a lone outlier.
@@ -27,16 +27,16 @@ def fit(
     ax: Axes | None = None,
 ) -> Axes:
     """The rows, the fitted curve and its 95% band; with several inputs, observed on predicted."""
-    j, reader = position(target, fit.targets, "target"), Reader(fit, X, y, weights)
+    j, source = position(target, fit.targets, "target"), FitRows(fit, X, y, weights)
     columns, name = fit.model.columns, fit.targets[j]
     if len(columns) != 1 or columns[0].kind == "category":
-        rows = cloud(reader, lambda block: (_mean(reader, block, j), block.y[:, j]))
+        rows = cloud(source, lambda block: (_mean(source, block, j), block.y[:, j]))
         ax = _scatter(axes(ax), rows)
         ends = [rows.points[0].min(), rows.points[0].max()]
         ax.plot(ends, ends, color=MODEL, label="observed = predicted")
         label(ax, f"predicted {name}", name)
     else:
-        rows = cloud(reader, lambda block: (block.X[:, 0], block.y[:, j]))
+        rows = cloud(source, lambda block: (block.X[:, 0], block.y[:, j]))
         x = np.linspace(rows.points[0].min(), rows.points[0].max(), CURVE_POINTS)
         curves = fit.predict(x, "mean") if fit.uncertainty else [fit.predict(x)]
         curve, *band = (each.reshape(len(x), -1)[:, j] for each in curves)
@@ -64,21 +64,21 @@ def residuals(
     ax: Axes | None = None,
 ) -> Axes:
     """Observed less predicted, against predicted."""
-    j, reader = position(target, fit.targets, "target"), Reader(fit, X, y, weights)
+    j, source = position(target, fit.targets, "target"), FitRows(fit, X, y, weights)
 
-    def place(block: Block) -> tuple[Array, Array]:
-        predicted = _mean(reader, block, j)
+    def place(block: Block) -> tuple[Floats, Floats]:
+        predicted = _mean(source, block, j)
         return predicted, block.y[:, j] - predicted
 
-    rows = cloud(reader, place)
+    rows = cloud(source, place)
     ax = _scatter(axes(ax), rows)
     ax.axhline(0, color=MODEL, linewidth=1)
     label(ax, f"predicted {fit.targets[j]}", "observed − predicted")
     return ax
 
 
-def _mean(reader: Reader, block: Block, target: int) -> Array:
-    return reader.model.loss.mean(reader.linear(block)[:, target])
+def _mean(source: FitRows, block: Block, target: int) -> Floats:
+    return np.asarray(source.model.loss.mean(source.linear(block)[:, target]))
 
 
 def _scatter(ax: Axes, rows: Cloud) -> Axes:
@@ -88,7 +88,7 @@ def _scatter(ax: Axes, rows: Cloud) -> Axes:
         size = np.clip(300 / np.sqrt(rows.rows), 8, 30)
         ax.scatter(x, y, size, color=ROWS, alpha=0.7, **style)
     else:
-        norm = colors.LogNorm(1, max(10, rows.counts.max()))
+        norm = colors.LogNorm(1, max(10, int(rows.counts.max())))
         dots = ax.scatter(x, y, 8, rows.counts, cmap=DENSITY, norm=norm, rasterized=True, **style)
         ax.figure.colorbar(dots, ax=ax, label="rows for each dot")
     return ax
@@ -103,7 +103,7 @@ def _use_dates(ax: Axes) -> float:
     return float(days.date2num(np.datetime64("1970-01-01")))
 
 
-def _keep_in_view(ax: Axes, data: Array, curves: Array) -> None:
+def _keep_in_view(ax: Axes, data: Floats, curves: Floats) -> None:
     """An overfitted curve may swing so far that the rows would flatten into a line."""
     low, high, span = data.min(), data.max(), np.ptp(data)
     if span and not (curves.min() > low - span and curves.max() < high + span):

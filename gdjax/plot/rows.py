@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats, Ints
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.design.scaling import first_fault
@@ -19,7 +19,7 @@ FEW = 5000  # points that are all drawn
 GRID = np.array([[320], [240]])  # cells, each smaller than a marker
 
 
-class Reader:
+class FitRows:
     """Passes over the rows of nonzero weight, which refuse any that a fit would refuse."""
 
     def __init__(self, fit: Fit, X: Any, y: Any, weights: Any) -> None:
@@ -27,9 +27,10 @@ class Reader:
         self.model = fit.model
         self.dataset = Dataset(rows, width_of(rows, fit.model.design.terms), devices=[])
 
-    def linear(self, block: Block) -> Array:
-        """h, (b, k)."""
-        return self.model.linear(self.model.design.expand(block.X, self.model.slices > 0))
+    def linear(self, block: Block) -> Floats:
+        """The linear predictor h of each row and target, (b, k)."""
+        terms = self.model.design.expand(block.X, self.model.slices > 0)
+        return np.asarray(self.model.linear(terms))
 
     def map(self, work: Callable[[Block], Result]) -> Iterator[Result]:
         def checked(block: Block) -> tuple[int, tuple[int, str] | None, list[Result]]:
@@ -48,24 +49,25 @@ class Reader:
 
 
 class Cloud(NamedTuple):
-    points: Array  # (2, n), each a real row's
-    counts: Array | None  # how many rows each stands for, if they were thinned
+    points: Floats  # (2, n), each a real row's
+    counts: Ints | None  # how many rows each stands for, if they were thinned
     rows: int
 
 
-def cloud(reader: Reader, place: Callable[[Block], tuple[Array, Array]]) -> Cloud:
+def cloud(source: FitRows, place: Callable[[Block], tuple[Floats, Floats]]) -> Cloud:
     """Every row's point or, if there are many, one from each occupied cell of a grid.
 
     A sample would lose the outliers. Here a lone row has a cell to itself.
     """
 
-    def points(block: Block) -> Array:
+    def points(block: Block) -> Floats:
         return np.array(place(block), float)
 
     kept, rows, low, high = [], 0, np.full((2, 1), np.inf), np.full((2, 1), -np.inf)
-    for part in reader.map(points):
+    for part in source.map(points):
         rows += part.shape[1]
-        kept += [part] * (rows <= FEW)
+        if rows <= FEW:
+            kept.append(part)
         low = np.minimum(low, part.min(axis=1, keepdims=True))
         high = np.maximum(high, part.max(axis=1, keepdims=True))
     if not np.isfinite(high - low).all():
@@ -73,14 +75,14 @@ def cloud(reader: Reader, place: Callable[[Block], tuple[Array, Array]]) -> Clou
     if rows <= FEW:
         return Cloud(np.concatenate(kept, axis=1), None, rows)
 
-    def binned(block: Block) -> tuple[Array, Array]:
+    def binned(block: Block) -> tuple[Floats, Ints]:
         part = points(block)
         # Rounding to the nearest keeps the extremes of an axis in its outermost half cells.
         cells = np.rint((part - low) / np.where(high > low, high - low, 1) * (GRID - 1))
         return part, np.ravel_multi_index(cells.astype(int), GRID[:, 0].tolist(), mode="clip")
 
     shown, counts = np.zeros((2, GRID.prod())), np.zeros(GRID.prod(), int)
-    for part, cells in reader.map(binned):
+    for part, cells in source.map(binned):
         shown[:, cells] = part
         np.add.at(counts, cells, 1)
     order = np.argsort(counts, kind="stable")[np.count_nonzero(counts == 0) :]

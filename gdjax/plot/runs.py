@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats
 from gdjax.core.outcome import Descent
 from gdjax.data.devices import float64_on
 from gdjax.errors import DataError
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 MOST_NAMED = 8  # lines in a legend
 HUGE = 1e100  # a diverged run is drawn this far, since Matplotlib's ticks overflow further on
+BELOW_START, ABOVE_START = 1e-30, 1e4  # the view of J − J*: float64's digits squared, and a rise
+WIDE = 30  # values that span this ratio get a logarithmic axis
 
 
 def costs(run: Fit | Descent, *, ax: Axes | None = None) -> Axes:
@@ -51,7 +53,7 @@ def rates(sweep: "Sweep", *, ax: Axes | None = None) -> Axes:
     if (start := float(excess[:, 0].max())) > 0:
         ax.set_yscale("log", nonpositive="mask")
         lowest, highest = excess[excess > 0].min(), float(np.nanmax(excess))
-        ax.set_ylim(max(lowest, start * 1e-30) / 3, min(highest, start * 1e4) * 3)
+        ax.set_ylim(max(lowest, start * BELOW_START) / 3, min(highest, start * ABOVE_START) * 3)
     limit = None if np.isnan(sweep.stable_rate) else f"stable below {sweep.stable_rate:.3g}"
     legend(ax, limit)
     return ax
@@ -71,7 +73,7 @@ def degrees(selection: "Selection", *, ax: Axes | None = None) -> Axes:
         ax.plot(x[order], scores[order].mean(axis=1), "o-", color=colour, label=name)
     spread = validation[order].min(axis=1), validation[order].max(axis=1)
     ax.fill_between(x[order], *spread, color=MODEL, alpha=0.15, linewidth=0, label="range of folds")
-    chosen = "chosen" + f", with l2 = {selection.l2:g}" * (len(selection.penalties) > 1)
+    chosen = f"chosen, with l2 = {selection.l2:g}" if len(selection.penalties) > 1 else "chosen"
     ax.axvline(float(x[best]), color="grey", linestyle=":", label=chosen)
     if whole:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -98,8 +100,8 @@ def landscape(
     (leaf,), structure = jax.tree.flatten(descents[0].theta)
     shape = np.shape(leaf)[np.ndim(descents[0].steps) :]
 
-    def heights(points: Array) -> Array:
-        def at(point: Array) -> Any:
+    def heights(points: Floats) -> Floats:
+        def at(point: jax.Array) -> Any:
             return cost(jax.tree.unflatten(structure, [point.reshape(shape)]), *data)
 
         with float64_on():
@@ -125,7 +127,7 @@ def landscape(
     return ax
 
 
-def _paths(descent: Descent) -> list[tuple[Array, bool]]:
+def _paths(descent: Descent) -> list[tuple[Floats, bool]]:
     """Each run's θ from its start to its end, and whether it diverged."""
     if descent.path is None:
         raise DataError("the descent has no path: run it with record_every=1")
@@ -137,18 +139,18 @@ def _paths(descent: Descent) -> list[tuple[Array, bool]]:
     return [(path[~np.isnan(path)], bool(each)) for path, each in zip(paths, diverged, strict=True)]
 
 
-def _drawable(values: Any) -> Array:
-    values = np.asarray(values, float)
-    return np.where(abs(values) < HUGE * max(1, abs(float(values.flat[0]))), values, np.nan)
+def _drawable(values: Any) -> Floats:
+    array = np.asarray(values, float)
+    return np.where(abs(array) < HUGE * max(1, abs(float(array.flat[0]))), array, np.nan)
 
 
-def _by_step(ax: Axes, name: str, values: Array) -> None:
+def _by_step(ax: Axes, name: str, values: Floats) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     _log_if_wide(ax, values)
     label(ax, "step", name)
 
 
-def _log_if_wide(ax: Axes, values: Array) -> None:
+def _log_if_wide(ax: Axes, values: Floats) -> None:
     values = values[np.isfinite(values)]
-    if len(values) and 0 < 30 * values.min() < values.max():
+    if len(values) and 0 < WIDE * values.min() < values.max():
         ax.set_yscale("log")

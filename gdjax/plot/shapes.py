@@ -6,46 +6,50 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats
 from gdjax.errors import DataError
 from gdjax.model.result import Fit
 from gdjax.plot.canvas import ROWS, Name, axes, label, legend, position, trail
-from gdjax.plot.rows import Reader
+from gdjax.plot.rows import FitRows
 from gdjax.plot.slices import Slice, cut
+
+SINGULAR = 1e-12  # a direction with a smaller share of the curvature is taken as flat
+NEAR_ZERO = 1e-6  # a J below this share of its fall during the run gives the view no scale
 
 
 class _Scene(NamedTuple):
     cost: Slice
     names: list[str]
-    path: Array | None  # (steps, d)
+    path: Floats | None  # (steps, d)
     partial: bool  # whether the fit has other parameters
-    low: Array  # (d,), the corners of the view
-    high: Array
+    low: Floats  # (d,), the corners of the view
+    high: Floats
 
-    def grid(self, size: int) -> tuple[Array, ...]:
+    def grid(self, size: int) -> tuple[Floats, ...]:
         """Each parameter's values, and J."""
         mesh = np.meshgrid(*np.linspace(self.low, self.high, size).T)
         return *mesh, self.cost(np.stack(mesh, axis=-1))
 
-    def finish(self, ax: Any, heights: bool) -> Axes:
+    def finish(self, ax: Axes, heights: bool) -> Axes:
         """Add the path, the fit and the words."""
 
-        def placed(points: Array) -> list[Array]:
+        def placed(points: Floats) -> list[Floats]:
             return [*points.T, self.cost(points)] if heights else [*points.T]
 
         if self.path is not None:
-            trail(ax, placed(self.path), "descent" + ", projected" * self.partial)
+            trail(ax, placed(self.path), "descent, projected" if self.partial else "descent")
         ax.plot(*placed(self.cost.theta[None]), "k*", markersize=9, label="fit", zorder=5)
-        label(ax, *(f"θ: {name}" for name in self.names), *["J"] * heights)
-        notes = ["other parameters held at the fit"] * self.partial
-        notes += [f"curvature from {len(self.cost.sample):,} rows"] * self.cost.estimated
+        names = [f"θ: {name}" for name in self.names]
+        label(ax, *([*names, "J"] if heights else names))
+        notes = ["other parameters held at the fit"] if self.partial else []
+        if self.cost.estimated:
+            notes.append(f"curvature from {len(self.cost.sample):,} rows")
         if notes:
             ax.set_title("; ".join(notes), fontsize="medium")
         ax.locator_params(nbins=5)
         ax.ticklabel_format(scilimits=(-3, 4))
         legend(ax)
-        finished: Axes = ax
-        return finished
+        return ax
 
 
 def parabola(
@@ -60,7 +64,7 @@ def parabola(
 ) -> Axes:
     """J against one parameter, by default the first slope, with any recorded path."""
     chosen = None if parameter is None else [parameter]
-    scene = _scene(fit, Reader(fit, X, y, weights), 1, chosen, target)
+    scene = _scene(fit, FitRows(fit, X, y, weights), 1, chosen, target)
     ax = axes(ax)
     ax.plot(*scene.grid(301), color=ROWS)
     return scene.finish(ax, heights=True)
@@ -77,7 +81,7 @@ def contour(
     ax: Axes | None = None,
 ) -> Axes:
     """Contours of J over two parameters, by default the first two slopes, with any path."""
-    scene = _scene(fit, Reader(fit, X, y, weights), 2, parameters, target)
+    scene = _scene(fit, FitRows(fit, X, y, weights), 2, parameters, target)
     *mesh, J = scene.grid(401 if fit.loss == "squared" else 101)
     low, high = J.min(), np.quantile(J[np.isfinite(J)], 0.9)
     # Even steps in the square root space a quadratic's contours evenly.
@@ -100,7 +104,7 @@ def bowl(
     ax: Axes | None = None,
 ) -> Axes:
     """`contour` as a surface in three dimensions."""
-    scene = _scene(fit, Reader(fit, X, y, weights), 2, parameters, target)
+    scene = _scene(fit, FitRows(fit, X, y, weights), 2, parameters, target)
     space: Any = axes(ax, "3d")
     space.computed_zorder = False  # or the surface would cover the path
     space.plot_surface(*scene.grid(49), cmap="viridis", alpha=0.6, linewidth=0)
@@ -111,27 +115,27 @@ def bowl(
 
 
 def _scene(
-    fit: Fit, reader: Reader, count: int, parameters: Sequence[Name] | None, target: Name
+    fit: Fit, rows: FitRows, count: int, parameters: Sequence[Name] | None, target: Name
 ) -> _Scene:
     p, j = len(fit.names), position(target, fit.targets, "target")
     if p < count:
         raise DataError("this plot needs two parameters, and the fit has one: use parabola")
     if parameters is None:
-        parameters = range(int(fit.intercept and p > count), p)[:count]
+        parameters = range(1 if fit.intercept and p > count else 0, p)[:count]
     chosen = [position(each, fit.names, "parameter") for each in parameters]
     if len(chosen) != count or len(set(chosen)) != count:
         raise DataError(f"parameters must name {count} different ones, not {parameters!r}")
-    cost = cut(fit, reader, chosen, j)
+    cost = cut(fit, rows, chosen, j)
     path = None if fit.path is None else fit.path.reshape(len(fit.path), p, -1)[:, chosen, j]
     names = [fit.names[at] for at in chosen]
     return _Scene(cost, names, path, fit.theta.size > count, *_view(fit, cost, path))
 
 
-def _view(fit: Fit, cost: Slice, path: Array | None) -> tuple[Array, Array]:
+def _view(fit: Fit, cost: Slice, path: Floats | None) -> tuple[Floats, Floats]:
     """A box around the minimum that holds the fit and the path, or else a whole contour."""
     hessian = cost.hessian + np.diag(cost.l2)
     sizes = np.sqrt(np.where(hessian.diagonal() > 0, hessian.diagonal(), 1))
-    inverse = np.linalg.pinv(hessian / sizes / sizes[:, None], rtol=1e-12) / sizes / sizes[:, None]
+    inverse = np.linalg.pinv(hessian / sizes / sizes[:, None], SINGULAR) / sizes / sizes[:, None]
     centre = cost.theta
     if fit.loss == "squared" and not fit.l1:  # a run may have stopped short of it
         centre = centre - inverse @ (cost.gradient + cost.l2 * cost.theta)
@@ -140,7 +144,7 @@ def _view(fit: Fit, cost: Slice, path: Array | None) -> tuple[Array, Array]:
 
     # The contour is where J is half as large again, unless J has no natural zero or is near it.
     fall = abs(fit.costs[0] - fit.cost)
-    rise = (fall / 10 if fit.loss == "poisson" else max(abs(fit.cost), fall / 1e6)) or 1.0
+    rise = (fall / 10 if fit.loss == "poisson" else max(abs(fit.cost), NEAR_ZERO * fall)) or 1.0
     if path is None:
         least = np.sqrt(rise * abs(inverse.diagonal()))
     else:

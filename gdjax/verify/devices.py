@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gdjax.arrays import EPS
 from gdjax.core.objective import gradient
 from gdjax.data.dataset import TPU_ROUNDOFF, Dataset
 from gdjax.data.devices import Device, float64_on
@@ -14,7 +15,7 @@ from gdjax.io.source import open_source
 from gdjax.model.fit import fit
 from gdjax.verify.audit import Audit, Check, Reference
 from gdjax.verify.fit.checks import SLACK, audit
-from gdjax.verify.oracles import EPSILON, hand_gradient, normal_equation, normal_equation_error
+from gdjax.verify.oracles import hand_gradient, normal_equation, normal_equation_error
 
 
 def self_test() -> Audit:
@@ -52,7 +53,7 @@ def _gradient(device: Device, dtype: Any) -> Check:
         found = np.asarray(gradient(*jax.device_put((theta, X, -y), device)), float)
     expected = hand_gradient(theta, X, -y)  # all of its terms are positive
     roundoff = max(float(np.finfo(dtype).eps), TPU_ROUNDOFF * (device.platform == "tpu"))
-    formula = Reference("hand-derived formula", expected, (size + 2) * EPSILON * expected)
+    formula = Reference("hand-derived formula", expected, (size + 2) * EPS * expected)
     return formula.judge("", found, (size + 2) * roundoff * expected)
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gdjax.arrays import EPS, Floats
 from gdjax.errors import DataError
 
-Floats = NDArray[np.float64]
-EPSILON = float(np.finfo(np.float64).eps)
+MOST_FEEDBACK = 0.5  # the bound on an error may depend on that error by at most this share
 
 
 class _System(NamedTuple):
@@ -24,7 +24,7 @@ class _System(NamedTuple):
     @property
     def singular(self) -> bool:
         eigenvalues = np.linalg.eigvalsh(self.gram)
-        return bool(eigenvalues[0] <= (len(self.gram) + 8) * EPSILON * eigenvalues[-1])
+        return bool(eigenvalues[0] <= (len(self.gram) + 8) * EPS * eigenvalues[-1])
 
 
 def hand_gradient(theta: ArrayLike, X: ArrayLike, y: ArrayLike) -> Floats:
@@ -73,7 +73,7 @@ def normal_equation_error(X: ArrayLike, y: ArrayLike) -> Floats:
     inverse, norms = np.abs(np.linalg.inv(gram)), np.sqrt(np.diag(gram))
     spread = rounding * inverse @ norms
     feedback = norms @ spread
-    if feedback >= 0.5:
+    if feedback >= MOST_FEEDBACK:
         return np.full(shape, np.inf)
     theta = np.linalg.solve(gram, moments)
     error = inverse @ np.abs(moments - gram @ theta)
@@ -96,7 +96,7 @@ def _system(X: Floats, y: Floats) -> _System:
         gram += inputs.T @ inputs
         moments += inputs.T @ targets
         y_squares += (targets**2).sum(axis=0)
-    rounding = (2 * block + n + 2) * EPSILON
+    rounding = (2 * block + n + 2) * EPS
     unscale = exponents[None, n:] - exponents[:n, None]
     return _System(gram, moments, np.sqrt(y_squares), rounding, unscale)
 

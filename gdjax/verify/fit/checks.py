@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import EPS, Array, Floats, namespace
 from gdjax.core.losses import Loss
 from gdjax.core.objective import cost
 from gdjax.data.block import Block
@@ -24,11 +24,15 @@ from gdjax.solvers.gradient_descent import CONVERGED
 from gdjax.solvers.minimum import squared_minimum
 from gdjax.verify.audit import Audit, Check, Reference
 from gdjax.verify.fit.minimum import minimum
-from gdjax.verify.fit.oracle import Measure, Oracle, total
+from gdjax.verify.fit.oracle import Evaluation, Oracle, total
 from gdjax.verify.gradient.check import check_gradient
-from gdjax.verify.oracles import EPSILON, Floats
 
 SLACK = 1e-9  # the relative error allowed to the default least-squares fit, which aims for 1e-10
+TINY = 2.0**-70  # in a column this small, float32's subnormals count, and XLA reads them as 0
+LONGEST_SUM = HEIGHTS[1]  # rows that a device adds up before its partial sums are paired
+CUSTOM_ROWS = 256  # on which the gradient of the user's own loss is checked
+LIKELIHOOD_SIZE = 1e-3  # a likelihood's J near 0 has only the digits of a number this large
+SMALLEST_TERM = 1e-4  # as a share of y: if all terms are smaller, they are judged at this size
 
 
 def verify_fit(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> Audit:
@@ -46,7 +50,7 @@ def verify_fit(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> Audit
 
 
 def audit(fit: Fit, dataset: Dataset) -> Audit:
-    """The oracle reads the rows on the host. What it checks runs where `passes` places it."""
+    """The oracle reads the rows on the host. What it checks runs where `dataset` places it."""
     dataset.sample(1)  # refuses a source with no rows
     # Short blocks keep the bound on the oracle's sums small.
     host = replace(dataset, width=max(dataset.width, BLOCK_CELLS // HEIGHTS[0]), devices=[])
@@ -59,7 +63,7 @@ def audit(fit: Fit, dataset: Dataset) -> Audit:
 
     checks = [_gradient(dataset, away)]
     predictions = _predictions(oracle, theta)
-    # A θ that is not even its model's is strictly judged, as is the default solver's answer.
+    # Judge θ strictly if it is the default solver's answer, or if `predict` uses another θ.
     strict = predictions.verdict == "wrong"
     if fit.loss == "squared":
         options = Options(
@@ -89,49 +93,53 @@ def _nudge(oracle: Oracle) -> Floats:
 
 
 def _places(fit: Fit) -> list[list[str]]:
-    several = len(fit.targets) > 1
-    return [[repr(name) + f" of {y!r}" * several for y in fit.targets] for name in fit.names]
+    targets = [f" of {y!r}" for y in fit.targets] if len(fit.targets) > 1 else [""]
+    return [[repr(name) + target for target in targets] for name in fit.names]
 
 
 def _autodiff(
     block: Block, theta: Array, scales: Array, weight: Array, *, terms: Terms, loss: Loss
 ) -> Sums:
     """Σw·J′(θ) and Σw, by `jax.grad` of the cost."""
-    w = jnp.ones(len(block.X)) if block.weights is None else block.weights.astype(float) / weight
-    values = jnp.concatenate([block.X.astype(float), block.y.astype(float)], axis=1)
+    xp = namespace(block.X)  # NumPy scales the rows on the host, and keeps their subnormals
+    w = xp.ones(len(block.X)) if block.weights is None else block.weights.astype(float) / weight
+    values = xp.concatenate([block.X.astype(float), block.y.astype(float)], axis=1)
     # A row of zero weight may hold anything, so the heaviest row stands in for it.
-    values = jnp.where(w[:, None] != 0, values, values[w.argmax()][None]) / scales[None]
-    x, y = jnp.split(values, [block.X.shape[1]], axis=1)
-    X = jnp.concatenate([jnp.ones((1, len(x))), terms.evaluate(x.T, x.T)])[-len(theta) :].T
+    values = xp.where(w[:, None] != 0, values, values[w.argmax()][None]) / scales[None]
+    x, y = xp.split(values, [block.X.shape[1]], axis=1)
+    X = xp.concatenate([xp.ones((1, len(x))), terms.evaluate(x.T, x.T)])[-len(theta) :].T
     one = (slice(None), 0) if y.shape[1] == 1 else ...
-    gradient = jax.grad(cost)(theta[one], X, y[one], w, loss).reshape(theta.shape)
-    return jnp.where(w.sum() > 0, gradient * w.sum(), 0), w.sum()
+    with jax.enable_x64(True):  # a thread on the host starts without it
+        gradient = xp.asarray(jax.grad(cost)(theta[one], X, y[one], w, loss))
+    return xp.where(w.sum() > 0, gradient.reshape(theta.shape) * w.sum(), 0), w.sum()
 
 
-def _gradient(dataset: Dataset, away: Measure) -> Check:
+def _gradient(dataset: Dataset, away: Evaluation) -> Check:
     oracle, means, model = away.oracle, away.means, away.oracle.fit.model
     if model.loss.name == "custom":
         return _custom_gradient(away)
-    if not dataset.placement:
+    if min(oracle.scales.min(), oracle.survey.weight) < TINY:
+        dataset = replace(dataset, devices=[])
+    elif not dataset.placement:
         with float64_on():
             dataset = replace(dataset, devices=list(jnp.zeros(()).devices()))
     arguments = away.theta, oracle.scales, np.float64(oracle.survey.weight)
     found, weight = dataset.reduce(_autodiff, *arguments, terms=model.design.terms, loss=model.loss)
-    error = away.gradient_error + np.sqrt(np.outer(means.stiffness, means.slope_error))
+    error = away.gradient_error + np.sqrt(np.outer(means.diagonal, means.h_error))
     size = np.maximum(means.gradient_size, away.norms * np.sqrt(means.cost_size))
     formula = Reference("hand-derived formula", means.gradient, error, size)
     # The device rounds too, and adds its rows in any order.
-    slack = dataset.roundoff * (error / EPSILON + min(away.rows, 2**16) * means.gradient_size)
+    slack = dataset.roundoff * (error / EPS + min(away.rows, LONGEST_SUM) * means.gradient_size)
     return formula.judge("gradient", found / weight, slack, _places(oracle.fit))
 
 
-def _custom_gradient(away: Measure) -> Check:
+def _custom_gradient(away: Evaluation) -> Check:
     """The user's own loss has no formula, so differences on a sample of rows take its place."""
     oracle, against = away.oracle, "differences"
     if not np.isfinite(away.means.cost).all():
         note = "the loss is not finite near θ; a model that was saved or pickled has lost its own"
         return Check("gradient", against, "inconclusive", note=note)
-    _, X, y, w = oracle.rows(oracle.dataset.sample(256))
+    _, X, y, w = oracle.rows(oracle.dataset.sample(CUSTOM_ROWS))
     loss = oracle.fit.model.loss
     found = check_gradient(lambda theta: cost(theta, X, y[:, 0], w, loss), away.theta[:, 0])
     worst = found.worst
@@ -139,7 +147,7 @@ def _custom_gradient(away: Measure) -> Check:
     return check._replace(verdict=found.verdict, note="" if found.ok else found.diagnosis)
 
 
-def _compressed_cost(table: Any, away: Measure) -> Check:
+def _compressed_cost(table: Any, away: Evaluation) -> Check:
     oracle, means = away.oracle, away.means
     X, y = table.as_rows()
     with float64_on():
@@ -148,7 +156,7 @@ def _compressed_cost(table: Any, away: Measure) -> Check:
     return rows.judge("compressed cost", found, SLACK * rows.value + 4 * rows.error)
 
 
-def _cost(here: Measure) -> Check:
+def _cost(here: Evaluation) -> Check:
     """The reported J, with its penalty and in the user's units."""
     oracle, means = here.oracle, here.means
     l2, l1, doubt = here.penalty
@@ -156,11 +164,11 @@ def _cost(here: Measure) -> Check:
     spread = (oracle.survey.spread / oracle.scales)[oracle.inputs :] ** 2
     spread = spread if oracle.fit.intercept else means.target_square
     # A J near 0 is a difference of larger numbers, and has only their digits.
-    near = 1e-3 if oracle.fit.model.loss.likelihood else np.sqrt(means.cost_size * spread)
-    near += SLACK * spread
+    size = np.sqrt(means.cost_size * spread)
+    near = (LIKELIHOOD_SIZE if oracle.fit.model.loss.likelihood else size) + SLACK * spread
 
-    def summed(by_target: Floats) -> Any:
-        return (by_target * oracle.target_scales * oracle.target_scales).sum()
+    def summed(by_target: Floats) -> float:
+        return float((by_target * oracle.target_scales * oracle.target_scales).sum())
 
     value = summed(means.cost + penalty.sum(axis=0))
     error = summed(here.cost_error + (doubt * penalty).sum(axis=0))
@@ -173,12 +181,14 @@ def _predictions(oracle: Oracle, theta: Floats) -> Check:
     """`predict` works in the fitted basis, and must describe the same model as θ."""
     model, scale = oracle.fit.model, oracle.target_scales
     beta, targets = abs(rounded(model.beta)), model.design.targets
+    underflow = np.spacing(0.0)  # the error of a subnormal θ or prediction
 
     def sums(block: Block) -> tuple[Any, ...]:
         block, A, y, w = oracle.rows(block)
         terms, h = model.design.expand(block.X, model.slices > 0), A @ theta
         size = (abs(rounded(terms)).T @ beta[1:] + beta[0]) * targets.scale + abs(targets.centre)
-        own = (len(beta) + model.design.terms.degree) * EPSILON * size / scale
+        own = (len(beta) + model.design.terms.degree) * (EPS * size + underflow) / scale
+        own += abs(A) @ oracle.scaled(np.full_like(theta, underflow))
         parts = model.linear(terms) / scale - h, oracle.rounding_of_h(A, theta), own, h, y
         return tuple(w @ part**2 for part in parts)
 
@@ -187,11 +197,11 @@ def _predictions(oracle: Oracle, theta: Floats) -> Check:
     return product.judge("predictions", size + gap, slack)
 
 
-def _theta(here: Measure, strict: bool) -> Check:
-    """Strictly, each coefficient has its own digits. `converged` promises the largest term's."""
+def _theta(here: Evaluation, strict: bool) -> Check:
+    """If `strict`, an error is relative to its own coefficient; else, to the largest term."""
     fit, (best, error) = here.oracle.fit, minimum(here)
     y = 1 if fit.model.loss.likelihood else np.sqrt(here.means.target_square)
-    largest = np.maximum(abs(here.norms * best).max(axis=0), 1e-4 * y)
+    largest = np.maximum(abs(here.norms * best).max(axis=0), SMALLEST_TERM * y)
     size = largest / np.where(here.norms > 0, here.norms, 1)
     plain = fit.loss == "squared" and not fit.l1
     oracle = Reference("normal equation" if plain else "Newton step", best, error, size)

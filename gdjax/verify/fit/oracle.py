@@ -4,7 +4,7 @@ The columns are raw powers, and the arithmetic is NumPy's float64. Nothing here 
 fit's basis, compressed table or extended precision.
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax.arrays import EPS, Floats, matmul
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
@@ -20,46 +21,45 @@ from gdjax.data.devices import float64_on
 from gdjax.data.sums import add
 from gdjax.design.scaling import Survey
 from gdjax.model.result import Fit
-from gdjax.verify.oracles import EPSILON, Floats
 
 
-def derivatives(loss: Loss, h: Floats, y: Floats) -> tuple[Any, ...]:
+def derivatives(loss: Loss, h: Floats, y: Floats) -> tuple[Floats, ...]:
     """Each row's loss, and its first and second derivative in h. By hand, if it is built in."""
     r = h - y
     if loss.name == "squared":
         return r * r / 2, r, np.ones_like(r)
     if loss.delta:
-        slope = r.clip(-loss.delta, loss.delta)
-        return slope * (r - slope / 2), slope, 1.0 * (slope == r)
+        first = r.clip(-loss.delta, loss.delta)
+        return first * (r - first / 2), first, np.where(first == r, 1.0, 0.0)
     if loss.name == "poisson":
         rate = np.exp(h)
         return rate - y * h, rate - y, rate
     if loss.name == "logistic":
         up, down = np.logaddexp(0, h), np.logaddexp(0, -h)
-        slope = (1 - y) * np.exp(-down) - y * np.exp(-up)
-        return (1 - y) * up + y * down, slope, np.exp(-up - down)
+        first = (1 - y) * np.exp(-down) - y * np.exp(-up)
+        return (1 - y) * up + y * down, first, np.exp(-up - down)
     with float64_on():
         at, targets = jnp.asarray(h[:, 0]), jnp.asarray(y[:, 0])
-        slopes = jax.grad(lambda h: loss(h, targets).sum())
-        parts = loss(at, targets), *jax.jvp(slopes, (at,), (jnp.ones_like(at),))
+        gradient = jax.grad(lambda h: loss(h, targets).sum())
+        parts = loss(at, targets), *jax.jvp(gradient, (at,), (jnp.ones_like(at),))
     return tuple(np.asarray(part)[:, None] for part in parts)
 
 
 class Means(NamedTuple):
     """Weighted means over the rows at one θ. A holds the terms, and C the centred terms."""
 
-    cost: Any  # (k,), without the penalty
-    cost_size: Any  # of |loss|
-    cost_error: Any  # from the rounding of h
-    gradient: Any  # Cᵀ·loss′, (p, k)
-    gradient_size: Any  # |C|ᵀ|loss′|
-    gradient_error: Any  # from the rounding of the terms
-    slope_error: Any  # |loss″|·(the rounding of h)², (k,)
-    hessian: Any  # Cᵀ·loss″·C, (p, p); only its diagonal, where that is enough
-    stiffness: Any  # |loss″|·C², (p,)
-    shift: Any  # A less its centre, (p,)
-    square: Any  # of that
-    target_square: Any  # (k,)
+    cost: Floats  # (k,), without the penalty
+    cost_size: Floats  # of |loss|
+    cost_error: Floats  # from the rounding of h
+    gradient: Floats  # Cᵀ·loss′, (p, k)
+    gradient_size: Floats  # |C|ᵀ|loss′|
+    gradient_error: Floats  # from the rounding of the terms
+    h_error: Floats  # |loss″|·(the rounding error of h)², (k,)
+    hessian: Floats  # Cᵀ·loss″·C, (p, p); only its diagonal, where that is enough
+    diagonal: Floats  # |loss″|·C², (p,)
+    shift: Floats  # A less its centre, (p,)
+    square: Floats  # of that
+    target_square: Floats  # (k,)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Oracle:
 
     @cached_property
     def scales(self) -> Floats:
-        """Of the inputs and then the targets."""
+        """A power of two above each input, and then above each target."""
         scales: Floats = np.ldexp(1.0, np.frexp(abs(self.survey.mean) + self.survey.reach)[1])
         if self.fit.loss != "squared":
             scales[-1] = 1
@@ -87,7 +87,7 @@ class Oracle:
         return self.fit.model.design.terms.monomials[not self.fit.intercept :]
 
     def terms(self, X: Floats) -> Floats:
-        """(b, n) becomes (b, p)."""
+        """The terms (b, p) of b rows of inputs (b, n)."""
         columns, terms = np.ascontiguousarray(X.T), np.ones((len(self.monomials), len(X)))
         for term, monomial in zip(terms, self.monomials, strict=True):
             for column in monomial:
@@ -107,19 +107,19 @@ class Oracle:
         return theta.reshape(len(theta), -1) / self.target_scales * self.term_scales
 
     @cached_property
-    def centre(self) -> Any:
+    def centre(self) -> Floats:
         """The terms at the mean input, and 0 for the intercept, (p,)."""
         centre = self.terms((self.survey.mean / self.scales)[None, : self.inputs])[0]
-        return centre * np.array(list(map(bool, self.monomials)))
+        return np.where(list(map(bool, self.monomials)), centre, 0)
 
     @cached_property
     def noise(self) -> Floats:
         """The relative error of each term. Dependence holds only to the inputs' own rounding."""
         degrees = np.array(list(map(len, self.monomials)))
-        noise: Floats = (degrees - 1).clip(0) * EPSILON
+        noise: Floats = (degrees - 1).clip(0) * EPS
         if self.fit.rank < len(degrees):
             stored = max(column.eps for column in self.fit.model.columns)
-            noise += 2 * degrees * (EPSILON if self.fit.l2 or self.fit.l1 else stored)
+            noise += 2 * degrees * (EPS if self.fit.l2 or self.fit.l1 else stored)
         return noise
 
     def rows(self, block: Block) -> tuple[Block, Floats, Floats, Floats]:
@@ -131,31 +131,35 @@ class Oracle:
         shares = weights.astype(float) / self.survey.weight
         return block, terms, block.y.astype(float) / self.target_scales, shares
 
-    def rounding_of_h(self, terms: Floats, theta: Floats) -> Any:
-        errors = (self.noise[:, None] + (len(theta) + 4) * EPSILON / 2) * abs(theta)
-        return np.abs(terms) @ errors
+    def rounding_of_h(self, terms: Floats, theta: Floats) -> Floats:
+        """A bound on the rounding error of h = terms @ θ."""
+        errors = (self.noise[:, None] + (len(theta) + 4) * EPS / 2) * abs(theta)
+        return matmul(abs(terms), errors)
 
-    def at(self, theta: Floats, *, minimise: bool) -> "Measure":
+    def at(self, theta: Floats, *, minimise: bool) -> "Evaluation":
         """One pass. With `minimise`, centre the terms if the model allows, and sum the Hessian."""
-        centre = self.centre * (minimise and self.fit.intercept)
+        centre = self.centre if minimise and self.fit.intercept else np.zeros(len(theta))
+        loss = self.fit.model.loss
 
         def sums(block: Block) -> tuple[Any, ...]:
             _, A, y, w = self.rows(block)
             h, C, moved = A @ theta, A - centre, A - self.centre
-            value, slope, curvature = derivatives(self.fit.model.loss, h, y)
-            wobble = self.rounding_of_h(A, theta) + 4 * EPSILON * self._own_rounding(h, y)
-            pull, bend = w[:, None] * slope, w * curvature[:, 0]
-            stiffness = abs(bend) @ C**2
+            value, first, second = derivatives(loss, h, y)
+            # The loss's own rounding counts as a further error in h.
+            own = 1 + abs(h) if loss.likelihood else abs(h - y)
+            h_error = self.rounding_of_h(A, theta) + 4 * EPS * own
+            score, curvature = w[:, None] * first, w * second[:, 0]
+            diagonal = abs(curvature) @ C**2
             means = Means(
                 w @ value,
                 w @ abs(value),
-                w @ (wobble * (abs(slope) + abs(curvature) * wobble)),
-                C.T @ pull,
-                abs(C.T) @ abs(pull),
-                self.noise[:, None] * (abs(A.T) @ abs(pull)),
-                abs(bend) @ wobble**2,
-                (C.T * bend) @ C if minimise else stiffness,
-                stiffness,
+                w @ (h_error * (abs(first) + abs(second) * h_error)),
+                C.T @ score,
+                abs(C.T) @ abs(score),
+                self.noise[:, None] * (abs(A.T) @ abs(score)),
+                abs(curvature) @ h_error**2,
+                (C.T * curvature) @ C if minimise else diagonal,
+                diagonal,
                 w @ moved,
                 w @ moved**2,
                 w @ y**2,
@@ -165,22 +169,18 @@ class Oracle:
         rows, squares, blocks, weight, *means = total(self.dataset, sums)
         # No sum has more terms in a row than the tallest block and the number of blocks.
         tallest = min(rows, 2 * squares / rows)
-        rounding = (tallest + blocks + len(theta) + 8) * EPSILON / 2
-        return Measure(self, theta, centre, rows, rounding, Means(*(m / weight for m in means)))
-
-    def _own_rounding(self, h: Floats, y: Floats) -> Any:
-        """The loss's own rounding, as a multiple of ε that could have been added to h."""
-        return 1 + abs(h) if self.fit.model.loss.likelihood else abs(h - y)
+        rounding = (tallest + blocks + len(theta) + 8) * EPS / 2
+        return Evaluation(self, theta, centre, rows, rounding, Means(*(m / weight for m in means)))
 
 
-def total(dataset: Dataset, sums: Any) -> tuple[Any, ...]:
+def total(dataset: Dataset, sums: Callable[[Block], tuple[Any, ...]]) -> tuple[Any, ...]:
     """Add tuples over the blocks of every host, plainly and in NumPy."""
     mine = reduce(lambda a, b: add(a, b) if a else b, dataset.scan(sums), ())
     return reduce(add, filter(None, dataset.gather(mine)))
 
 
 @dataclass(frozen=True)
-class Measure:
+class Evaluation:
     """The cost and its derivatives at one θ, in the oracle's scaled units."""
 
     oracle: Oracle
@@ -191,22 +191,22 @@ class Measure:
     means: Means
 
     @property
-    def cost_error(self) -> Any:
+    def cost_error(self) -> Floats:
         return self.means.cost_error + self.rounding * self.means.cost_size
 
     @property
-    def gradient_error(self) -> Any:
+    def gradient_error(self) -> Floats:
         """All but the part that comes from the rounding of h."""
         return self.means.gradient_error + self.rounding * self.means.gradient_size
 
     @property
-    def norms(self) -> Any:
+    def norms(self) -> Floats:
         """The root mean square of each term, (p, 1)."""
         means, centre = self.means, self.oracle.centre
         return np.sqrt(abs(means.square + centre * (2 * means.shift + centre)))[:, None]
 
     @cached_property
-    def penalty(self) -> tuple[Any, Any, Any]:
+    def penalty(self) -> tuple[Floats, Floats, Floats]:
         """The factors of θ²/2 (p, 1) and of |θ| (p, k), and their relative error (p, 1)."""
         oracle, fit, means = self.oracle, self.oracle.fit, self.means
         metric, error = 1 / oracle.term_scales, np.zeros_like(oracle.term_scales)
@@ -217,5 +217,5 @@ class Measure:
             metric = np.where(variance > doubt, np.sqrt(variance), metric)
             error = np.where(variance > doubt, doubt / variance, 0)
         metric[: int(fit.intercept)] = 0
-        l2 = np.square(math.sqrt(fit.l2) * metric)
-        return l2, fit.l1 * metric / oracle.target_scales, error + 4 * EPSILON
+        l2 = np.square(np.sqrt(fit.l2) * metric)
+        return l2, fit.l1 * metric / oracle.target_scales, error + 4 * EPS

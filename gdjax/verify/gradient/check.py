@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gdjax.arrays import Floats
 from gdjax.errors import DataError
 from gdjax.verify.gradient.diagnosis import name_doubt, name_slip
 from gdjax.verify.gradient.differences import Differences, Lines
@@ -14,7 +15,6 @@ from gdjax.verify.gradient.functions import Cost, Function, Gradient, by_autodif
 from gdjax.verify.gradient.judge import Findings, judge
 from gdjax.verify.gradient.parameters import Parameters, ShapeMismatch
 from gdjax.verify.gradient.report import Entry, GradientCheck, Verdict
-from gdjax.verify.oracles import Floats
 
 __all__ = ["GradientCheck", "assert_gradient", "check_gradient"]
 

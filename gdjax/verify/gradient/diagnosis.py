@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gdjax.arrays import Floats
 from gdjax.verify.gradient.differences import Flags
 from gdjax.verify.gradient.judge import Findings
 from gdjax.verify.gradient.parameters import Parameters, label
-from gdjax.verify.oracles import Floats
 
 
 def name_doubt(findings: Findings, worst: int, place: str) -> str:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gdjax.arrays import EPS, Floats
 from gdjax.verify.gradient.functions import Cost
 from gdjax.verify.gradient.noise import OFFSETS, measure_noise
-from gdjax.verify.oracles import EPSILON, Floats
 
 Flags = NDArray[np.bool_]
 Positions = NDArray[np.intp]
@@ -132,7 +132,7 @@ class Differences:
         steps = (sizes + steps) - sizes  # x ± step is then exact
         up, down = self.changes(lines, steps), self.changes(lines, -steps)
         change = np.fmax(np.abs(up), np.abs(down))
-        noise = self.noise + change * (self.epsilon + EPSILON * sizes / steps)
+        noise = self.noise + change * (self.epsilon + EPS * sizes / steps)
 
         # The odd part of f gives the slope. The even part has a term in |step| only at a kink.
         slope, slope_error = _estimates((up - down) / (2 * steps), noise / steps, (2, 4))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from gdjax.arrays import Floats
 from gdjax.verify.gradient.differences import Differences, Lines
 from gdjax.verify.gradient.functions import Gradient
 from gdjax.verify.gradient.judge import Findings, judge
-from gdjax.verify.oracles import Floats
 
 SUSPECTS = 2
 

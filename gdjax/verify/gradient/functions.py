@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax.arrays import EPS, Floats
 from gdjax.errors import DataError
 from gdjax.verify.gradient.parameters import Parameters, epsilon, holds, join
-from gdjax.verify.oracles import EPSILON, Floats
 
 BATCH_BYTES = 2**25
 Function = Callable[..., Any]
@@ -110,12 +110,12 @@ class Gradient:
         self._call, leaves = _first_call(function, parameters, args)
         self.value = join(leaves)
         # Data in float32 may have been combined in float32, which widening x does not undo.
-        captured = [a for f in sources for a in _captured(f) if epsilon(a) > EPSILON]
+        captured = [a for f in sources for a in _captured(f) if epsilon(a) > EPS]
         self.epsilon = epsilon([leaves, args, captured])
         rows = max((length for a in captured for length in np.shape(a)), default=0)
         self.bias = self.epsilon * (4 + rows**0.5 / 4)  # the relative error of a sum of rows
         self._as_given = Call(function, parameters, args, False, False)
-        if epsilon(parameters.leaves) > EPSILON:
+        if epsilon(parameters.leaves) > EPS:
             with suppress(Exception):  # an overflow in the user's own precision is a fault too
                 narrow = join(self._as_given(parameters.x))
                 self.value = np.where(np.isfinite(narrow), self.value, narrow)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gdjax.arrays import EPS, Floats
 from gdjax.verify.gradient.differences import Differences, Flags, Lines, Slopes
 from gdjax.verify.gradient.functions import Gradient
 from gdjax.verify.gradient.noise import OFFSETS, measure_noise
-from gdjax.verify.oracles import EPSILON, Floats
 
 AGREEMENT = 1e-9  # closer than this, relatively, is equal
 RESOLUTION = 0.02  # a slope known less well than this, relatively, confirms nothing
@@ -94,7 +94,7 @@ def _rounding(gradient: Gradient, lines: Lines) -> Floats:
         return np.array([lines.project(gradient(x + offset * move)) for offset in OFFSETS])
 
     rounding: Floats = 12 * measure_noise(sample, x)[0] + gradient.bias * np.abs(claimed)
-    if gradient.epsilon > EPSILON:
+    if gradient.epsilon > EPS:
         # Rounded data leaves a fixed error, not noise. It is about as large as the effect of
         # rounding x, or of computing in the precision given.
         rng = np.random.default_rng(0)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gdjax.verify.oracles import EPSILON, Floats
+from gdjax.arrays import EPS, Floats
 
 # Unevenly spaced, since even spacing can fall in step with the rounding and hide it.
 OFFSETS = np.arange(9.0, 25.0) + np.random.default_rng(0).uniform(-0.3, 0.3, 16)
@@ -44,7 +44,7 @@ def measure_noise(sample: Callable[[Floats], Floats], x: Floats) -> Floats:
         changes = values - values[0]
         fourth, seventh = (np.median(np.abs(d @ changes), axis=0) for d in (FOURTH, SEVENTH))
         largest = np.abs(values).max(axis=0)
-        smooth = fourth > np.fmax(10 * seventh + 30 * EPSILON * largest, 2 * before[0])
+        smooth = fourth > np.fmax(10 * seventh + 30 * EPS * largest, 2 * before[0])
         level = np.where(smooth, seventh, fourth)
         now = np.nan_to_num([level, level / largest])
         live = live & np.isfinite(fourth)

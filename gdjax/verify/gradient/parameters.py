@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax.arrays import EPS, Floats
 from gdjax.errors import DataError
-from gdjax.verify.oracles import EPSILON, Floats
 
 
 class ShapeMismatch(Exception):
@@ -25,7 +25,7 @@ def holds(leaf: object, kind: type) -> bool:
 def epsilon(tree: object) -> float:
     """The relative spacing of the narrowest floats in a pytree."""
     dtypes = {getattr(a, "dtype", float) for a in jax.tree.leaves(tree) if holds(a, jnp.floating)}
-    return max([EPSILON, *(float(np.spacing(np.ones((), dtype))) for dtype in dtypes)])
+    return max([EPS, *(float(np.spacing(np.ones((), dtype))) for dtype in dtypes)])
 
 
 class Parameters:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from gdjax.arrays import Floats
 from gdjax.errors import DataError
 from gdjax.verify.gradient.parameters import label
-from gdjax.verify.oracles import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
