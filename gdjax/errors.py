@@ -1,8 +1,10 @@
 """The errors and warnings that gdjax raises."""
 
 import difflib
+import os
 import warnings
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from sys import _getframe
 from types import FrameType
@@ -22,6 +24,21 @@ class ConvergenceWarning(UserWarning):
 
 class RankWarning(UserWarning):
     """Some columns depend on others, so the data does not identify their coefficients."""
+
+
+@cache
+def claim_jax() -> int:
+    """Note that gdjax is starting JAX. Returns the id of the process that did so first."""
+    return os.getpid()
+
+
+def refuse_fork() -> None:
+    """Call this before JAX computes. A fork copies none of its threads, so it would hang."""
+    if claim_jax() != os.getpid():
+        raise RuntimeError(
+            "JAX cannot run in a process that was forked after JAX had started: start workers "
+            'with multiprocessing.get_context("spawn"), or use threads'
+        )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

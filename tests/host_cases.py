@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+from datetime import date
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -20,6 +21,7 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=(ROWS, 3)) + np.linspace(0, 3, ROWS)[:, None]
 Y = X @ [1, -2, 0.5] + rng.normal(size=ROWS)
 WEIGHTS, CLUSTERS = rng.uniform(0.5, 2, ROWS), np.arange(ROWS) // 100
+DAYS = np.array([date.fromordinal(700_000 + cluster) for cluster in CLUSTERS])
 CITIES = np.where(np.arange(ROWS) < 5000, rng.choice(["Oslo", "Rome"], ROWS), "Bern")
 HARD = conditioned(rng, ROWS, 3, 1e10)[::30]
 WIDE = rng.normal(size=(6000, 150))
@@ -76,6 +78,7 @@ def cases(host, folder):
         "streamed": lambda: fit(x, y, device=jax.devices()),
         "logistic": lambda: fit(x, y > 0, loss="logistic", cov="HC1"),
         "clustered": lambda: fit(x, y, cov=CLUSTERS[own]),
+        "clustered by date": lambda: fit(x, y, cov=DAYS[own]),
         "textbook": lambda: fit(x, y, learning_rate=0.01, steps=20, batch_size=50),
         "hard": lambda: fit(HARD[host::2], Y[:200][host::2]),
         "nan": lambda: fit(np.where(host & (np.arange(len(x)) == 1000)[:, None], np.nan, x), y),
@@ -134,11 +137,16 @@ def die_in_a_pass(host, folder, dying):
     (folder / "model").write_bytes(pickle.dumps(fit))
 
 
-def join(port, host):
+def keep_to_loopback():
     # JAX has no option for the address of its CPU collectives, which would follow the host's name.
     from jax._src.lib import _jax
 
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    os.environ.update(no_grpc_proxy="127.0.0.1")
+
+
+def join(port, host):
+    keep_to_loopback()
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(

@@ -3,10 +3,13 @@ import dataclasses
 import io
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import time
+from ipaddress import ip_address
 from pathlib import Path
 
 import numpy as np
@@ -351,15 +354,33 @@ def test_a_closed_pipe_or_an_interrupt_is_one_line(cause, status):
     assert (process.returncode, cause in line) == (status, True)
 
 
+def listening_at(port):
+    """The addresses at which Linux has a TCP listener on this port, once there is one."""
+    for _ in range(1200):
+        tables = [table.read_text() for table in Path("/proc/net").glob("tcp*")]
+        if found := re.findall(rf": (\w+):{port:04X} \S+ 0A ", "".join(tables)):
+            words = [np.frombuffer(bytes.fromhex(each), ">u4").astype("=u4") for each in found]
+            addresses = [ip_address(each.tobytes()) for each in words]
+            return {str(getattr(each, "ipv4_mapped", None) or each) for each in addresses}
+        time.sleep(0.05)
+    return set()
+
+
 def test_two_hosts_fit_their_files_together_and_one_reports(frame):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        job = f"--coordinator 127.0.0.1:{free.getsockname()[1]} --processes 2"
+        port = free.getsockname()[1]
+    script = "import tests.host_cases as c; c.keep_to_loopback(); import gdjax.__main__"
+    settings = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     hosts = []
-    for host, rows in enumerate([frame[:30], frame[30:]]):
-        rows.to_csv(f"{host}.csv", index=False)
-        words = f"fit {host}.csv --target y --json --save {host}.json {job} --process-id {host}"
-        hosts.append(subprocess.Popen([*GDJAX, *words.split()], stdout=subprocess.PIPE))
     try:
+        for host, rows in enumerate([frame[:30], frame[30:]]):
+            rows.to_csv(f"{host}.csv", index=False)
+            job = f"--coordinator 127.0.0.1:{port} --processes 2 --process-id {host}"
+            words = f"fit {host}.csv --target y --json --save {host}.json {job}".split()
+            command = [sys.executable, "-c", script, *words]
+            hosts.append(subprocess.Popen(command, stdout=subprocess.PIPE, env=settings))
+            if host == 0 and sys.platform == "linux":
+                assert listening_at(port) == {"127.0.0.1"}
         first, second = (host.communicate(timeout=120)[0] for host in hosts)
     finally:
         for host in hosts:

@@ -1,5 +1,6 @@
 """Two real processes, joined by `jax.distributed` on loopback. The cases are in host_cases.py."""
 
+import json
 import os
 import pickle
 import signal
@@ -8,10 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import gdjax
+from gdjax.data.block import Block, Column
+from gdjax.data.messages import decode, encode
+from gdjax.linalg.double_double import DoubleDouble
 from tests.host_cases import CITIES, CLUSTERS, HARD, ROWS, SPLIT, WEIGHTS, WIDE, X, Y
 from tests.oracles import digits, exact_fit, with_ones
 
@@ -25,7 +30,7 @@ def run_pair(folder, job, seconds):
     try:
         for host, log in enumerate(logs):
             command = [sys.executable, "-m", "tests.host_cases", str(port), str(host), folder, job]
-            settings = os.environ | {"JAX_PLATFORMS": "cpu", "no_grpc_proxy": "127.0.0.1"}
+            settings = os.environ | {"JAX_PLATFORMS": "cpu"}
             with log.open("w") as output:
                 place = {"cwd": Path(__file__).parents[1], "stdout": output, "stderr": output}
                 processes.append(subprocess.Popen(command, env=settings, **place))
@@ -65,6 +70,7 @@ def agreed(fits):
         ("streamed", {}),
         ("logistic", {"y": Y > 0, "loss": "logistic", "cov": "HC1"}),
         ("clustered", {"cov": CLUSTERS}),
+        ("clustered by date", {"cov": CLUSTERS}),
         ("textbook", {"learning_rate": 0.01, "steps": 20, "batch_size": 50}),
     ],
 )
@@ -163,3 +169,48 @@ def test_when_a_host_dies_the_other_fails_and_writes_nothing(tmp_path, dying):
     assert not (tmp_path / "model").exists()
     if dying:  # without host 0, JAX may abort the others before Python can raise
         assert "another host stopped answering" in logs[0]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [None, True, -(2**70), -0.0, 0.1, np.inf, np.nan, "é\n\udc80", (), {"a": {3}, (1, 2): []}],
+        (np.float32(0.1), np.float64(2), np.True_, np.str_("a"), np.datetime64("2020-02-29")),
+        Block(np.arange(6.0).reshape(2, 3).T, np.empty((3, 0), ">i2"), None, np.array(5)),
+        (np.array([1.5], jnp.bfloat16), np.array([0.1], np.longdouble), np.array([True])),
+        (np.array(["a", "bc"]), np.array(["a", 1, (2, 3)], object), np.array([1], "m8[s]")),
+        {"city": Column("city", "category", ("Bern", "Oslo"))},
+        DoubleDouble(np.ones((1, 2)), np.full((1, 2), 2.0**-80)),
+    ],
+)
+def test_a_message_keeps_its_values_and_their_types(value):
+    with np.printoptions(floatmode="unique"):
+        assert repr(decode(encode(value) + bytes(9))) == repr(value)
+
+
+@pytest.mark.parametrize("value", [print, Path(), [object()], np.array([Path()])])
+def test_only_plain_data_is_sent(value):
+    with pytest.raises(TypeError, match="only arrays and plain data"):
+        encode(value)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        ["pathlib.Path", "a"],
+        ["gdjax.errors.warn", "a", None],
+        ["gdjax.errors.Path"],
+        ["gdjax.data.block.Block", 1],
+        ["array", "O", 1],
+        ["array", "<f8", 2],
+        [],
+    ],
+)
+def test_a_message_of_anything_else_is_refused(header):
+    with pytest.raises(gdjax.DataError, match="cannot be read"):
+        decode(json.dumps(header).encode() + b"\n" + bytes(8))
+
+
+def test_a_pickle_is_not_a_message():
+    with pytest.raises(gdjax.DataError, match="cannot be read"):
+        decode(pickle.dumps([1, 2]))

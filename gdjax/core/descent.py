@@ -12,7 +12,7 @@ from gdjax.core.drivers import Program, in_stretches, program_for
 from gdjax.core.loop import State
 from gdjax.core.outcome import DIVERGED, Descent, is_traced
 from gdjax.core.step import Inputs, Plan, Tree
-from gdjax.errors import DataError, DivergenceError
+from gdjax.errors import DataError, DivergenceError, refuse_fork
 
 __all__ = ["STEP_LIMIT", "Descent", "descend", "run"]
 
@@ -51,6 +51,7 @@ def descend(
     Raises:
         DivergenceError: J grew without bound. Under a JAX transform, `status` reports it instead.
     """
+    refuse_fork()
     result = run(
         cost,
         theta0,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gdjax.core.losses import RowLoss, squared
-from gdjax.errors import DataError
+from gdjax.errors import DataError, refuse_fork
 
 
 def total_loss(h: jax.Array, y: jax.Array, weights: ArrayLike | None, loss: RowLoss) -> jax.Array:
@@ -33,6 +33,7 @@ def cost(
     X is (m, p), with any ones column included. θ is (p,) with y (m,) or (m, 1), or θ is (p, k)
     with y (m, k), and then J is the sum over the k targets.
     """
+    refuse_fork()
     theta, X, y = jnp.asarray(theta), jnp.asarray(X), jnp.asarray(y)
     if X.ndim != 2 or theta.ndim not in (1, 2) or X.shape[1] != len(theta):
         raise DataError(f"X must be (m, p) and theta (p,) or (p, k), not {X.shape}, {theta.shape}")
@@ -46,6 +47,7 @@ def cost(
 
 def gradient(theta: ArrayLike, X: ArrayLike, y: ArrayLike) -> jax.Array:
     """J′(θ), by autodiff of `cost`. It has the shape of θ."""
+    refuse_fork()
     theta = jnp.asarray(theta)
     slope: jax.Array = jax.grad(cost)(theta.astype(jnp.result_type(theta, float)), X, y)
     return slope

@@ -10,6 +10,7 @@ from gdjax.arrays import EPS
 from gdjax.data import shards
 from gdjax.data.block import Array, Block, Column, Source, default_names
 from gdjax.data.hosts import Gather, alone
+from gdjax.data.messages import Plain
 from gdjax.errors import DataError
 
 
@@ -80,6 +81,12 @@ def open_arrays(X: Any, y: Any, weights: Any, labels: Any, gather: Gather) -> So
             or (labels.dtype == object and None in labels)
         ):
             raise DataError("the labels must have shape (m,), with none missing")
+        if (
+            gather is not alone
+            and labels.dtype == object
+            and not all(isinstance(label, Plain | np.generic) for label in labels)
+        ):
+            labels = np.array(list(map(str, labels)))  # dates and the like travel as text
         shares = [share for share in gather(np.unique(labels), "labels") if len(share)]
         known = np.unique(np.concatenate(shares or [labels]))
         codes = np.searchsorted(known, labels.astype(known.dtype))

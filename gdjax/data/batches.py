@@ -11,6 +11,7 @@ import jax
 from gdjax.data import shards
 from gdjax.data.arrays import as_block, describe
 from gdjax.data.block import Block, Column, Source, joined
+from gdjax.data.cores import single_threaded_blas
 from gdjax.data.hosts import Gather
 from gdjax.errors import DataError
 
@@ -28,12 +29,13 @@ class _Batches:
         self.targets: tuple[str, ...] = ()
         self.digest: bytes | None = None
         blocks = self._checked()
-        first = next(blocks, None)  # to learn the columns; the first pass goes on from it
+        first = _users_next(blocks)  # to learn the columns; the first pass goes on from it
         self.opened = [chain([] if first is None else [first], blocks)]
 
     def read(self) -> Iterator[Block]:
         digest = hashlib.blake2b()
-        for block in _regrouped(self.opened.pop() if self.opened else self._checked()):
+        blocks = _regrouped(self.opened.pop() if self.opened else self._checked())
+        while block := _users_next(blocks):
             digest.update(b"%d" % len(block.X))
             for part in shards.spread(block, CHECKED_ROWS):
                 digest.update(b"" if part is None else part.astype(float).tobytes())
@@ -79,7 +81,13 @@ def open_batches(function: Callable[[], Iterable[Any]], gather: Gather) -> Sourc
     If it yields nothing, they have no columns.
     """
     batches = _Batches(function, gather)
-    return Source(batches.read, batches.columns, batches.targets)
+    return Source(batches.read, batches.columns, batches.targets, calls_user=True)
+
+
+def _users_next(blocks: Iterator[Block]) -> Block | None:
+    """The function runs with the user's own limit on BLAS."""
+    with single_threaded_blas(False):
+        return next(blocks, None)
 
 
 def _regrouped(blocks: Iterable[Block]) -> Iterator[Block]:

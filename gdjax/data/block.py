@@ -97,6 +97,7 @@ class Source:
     groups: tuple[str, ...] = ()  # the label of each code in `Block.groups`
     left_out: LeftOut = field(default_factory=LeftOut)
     reading: Reading = field(default_factory=Reading)
+    calls_user: bool = field(default=False, kw_only=True)  # whether `read` runs the user's code
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -1,9 +1,8 @@
 """The one way to pass over rows: on threads, devices and hosts alike."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -14,11 +13,12 @@ from gdjax.arrays import EPS
 from gdjax.data import devices as on_device
 from gdjax.data import shards
 from gdjax.data.block import Block, Source, joined
+from gdjax.data.cores import cores, single_threaded_blas
 from gdjax.data.devices import Device
 from gdjax.data.hosts import Gather, alone
 from gdjax.data.sums import Sums, add, pairwise
-from gdjax.data.threads import cores, in_threads
-from gdjax.errors import DataError
+from gdjax.data.threads import in_rounds, in_threads, keep_heap
+from gdjax.errors import DataError, claim_jax
 from gdjax.linalg.double_double import MOST_TERMS
 
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 BLOCK_CELLS = 2**18  # work space that stays in a core's cache
 TASK_CELLS = 2**20  # enough work to hide the cost of handing it to a thread
 HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum accurately
-TPU_ROUNDOFF = 2.0**-44
+TPU_ROUNDOFF = 2.0**-44  # a pair of float32 holds 48 bits, and its arithmetic loses a few
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Dataset:
         return [] if chosen and on_device.would_flush(chosen[0], self.first) else chosen
 
     def _choose(self, first: Block, asked: Sequence[Device] | None) -> list[Device]:
+        claim_jax()
         if isinstance(first.X, jax.Array) and (asked is None or shards.lies_on(first, asked)):
             return list(shards.mesh_of(first).devices.flat)
         if asked is not None or jax.default_backend() != "gpu":
@@ -104,9 +105,8 @@ class Dataset:
         first, rows = self.first, self.rows_at_hand
         if not rows:
             left_out = self.source.left_out.missing + self.source.left_out.unseen
-            raise DataError(
-                "there are no rows" + f": all {left_out} were left out" * bool(left_out)
-            )
+            why = f": all {left_out} were left out" if left_out else ""
+            raise DataError(f"there are no rows{why}")
         if first is not None:
             first = shards.spread(first, size * (len(first.X) / rows))
         shares = [share for share in self.gather(first, "sample") if share is not None]
@@ -129,36 +129,46 @@ class Dataset:
         """
         bound, precise = _bound(work, **static), bool(static.get("slices"))
         height = min(self._height(cells // 2), MOST_TERMS) if precise else self._height(cells)
-        if not self.placement:
-            sums = self._on_threads(
-                lambda pieces: functools.reduce(add, (bound(piece, *args) for piece in pieces)),
-                height,
-            )
-        else:
+        if self.placement:
             if self.placement[0].platform != "cpu":
                 height = on_device.chunk_height(self.width)
                 height = min(height, MOST_TERMS) if precise else height
             sums = on_device.sum_blocks(bound, self._blocks(), args, height, self.placement)
-        shares: list[Sums | None] = self.gather(pairwise(sums), (args, repr(static)))
-        return functools.reduce(add, (share for share in shares if share is not None))
+        else:
+            sums = self._on_threads(
+                lambda pieces: reduce(add, (bound(piece, *args) for piece in pieces)),
+                height,
+                rounds=self.source.calls_user,
+            )
+        with single_threaded_blas():
+            own = pairwise(sums)
+        shares: list[Sums | None] = self.gather(own, (args, repr(static)))
+        return reduce(add, (share for share in shares if share is not None))
 
     def scan(self, work: Callable[[Block], Result]) -> Iterator[Result]:
         """work(block) for each of this host's blocks in order, computed on the host."""
-        lists = self._on_threads(lambda pieces: list(map(work, pieces)), self._height(BLOCK_CELLS))
+        height = self._height(BLOCK_CELLS)
+        lists = self._on_threads(lambda pieces: list(map(work, pieces)), height, rounds=True)
         return chain.from_iterable(lists)
 
     def _height(self, cells: int) -> int:
         return min(max(cells >> self.width.bit_length() - 1, HEIGHTS[0]), HEIGHTS[1])
 
     def _on_threads(
-        self, task: Callable[[Iterable[Block]], Result], height: int
+        self,
+        task: Callable[[Iterable[Block]], Result],
+        height: int,
+        rounds: bool,
     ) -> Iterator[Result]:
         def run(rows: Block) -> Result:
-            with np.errstate(all="ignore"):  # callers look for what is not finite
+            # Some builds of BLAS have a limit for each thread. Callers look for what is not finite.
+            with single_threaded_blas(), np.errstate(all="ignore"):
                 return task(rows.pieces(height))
 
+        keep_heap()
         span = height * max(1, round(TASK_CELLS / height / self.width))
-        return in_threads(run, (rows for block in self.read() for rows in block.pieces(span)))
+        tasks = (rows for block in self.read() for rows in block.pieces(span))
+        return in_rounds(run, tasks) if rounds else in_threads(run, tasks)
 
 
 @lru_cache(maxsize=64)

@@ -5,7 +5,6 @@ compute the same bits from the same sums, and every message carries a check that
 """
 
 import hashlib
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -13,14 +12,18 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from gdjax.data.cores import single_threaded_blas
+from gdjax.data.messages import decode, encode
 from gdjax.data.shards import own_settings
-from gdjax.data.threads import single_threaded_blas
-from gdjax.errors import DataError
+from gdjax.errors import DataError, claim_jax
 
 
 class Gather(Protocol):
     def __call__(self, value: Any, about: Any = None, /) -> list[Any]:
-        """Every host's value, in process order. `about` is a pytree that all must agree on."""
+        """Every host's value, in process order. `about` is a pytree that all must agree on.
+
+        The value must be one that `messages.encode` takes.
+        """
 
 
 class _SharedError(DataError):
@@ -34,6 +37,7 @@ def alone(value: Any, about: Any = None, /) -> list[Any]:
 @contextmanager
 def together(local: bool) -> Iterator[Gather]:
     """Give the way to gather. An error on one host ends the work on all, so that none waits."""
+    claim_jax()
     if local or jax.process_count() == 1:
         yield alone
         return
@@ -52,7 +56,7 @@ def _gather(value: Any, about: Any = None, /) -> list[Any]:
     digest = hashlib.blake2b(digest_size=8)
     for leaf in jax.tree.leaves(about):
         digest.update(np.asarray(leaf).tobytes())
-    digests, values = zip(*_exchange((digest.digest(), value)), strict=True)
+    digests, values = zip(*_exchange((digest.hexdigest(), value)), strict=True)
     if None in digests:
         raise _SharedError(values[digests.index(None)])
     for host, theirs in enumerate(digests):
@@ -72,7 +76,7 @@ def _exchange(value: Any) -> list[Any]:
     """Values travel as bytes, so their shapes may differ from host to host."""
     from jax.experimental.multihost_utils import process_allgather
 
-    message = np.frombuffer(pickle.dumps(value), np.uint8)
+    message = np.frombuffer(encode(value), np.uint8)
     with own_settings():
         try:
             longest = int(process_allgather(np.int64(len(message))).max())
@@ -80,4 +84,4 @@ def _exchange(value: Any) -> list[Any]:
             messages = process_allgather(np.pad(message, (0, padding)))
         except (ValueError, jax.errors.JaxRuntimeError) as error:
             raise _HostLostError(f"another host stopped answering: {error}") from error
-    return [pickle.loads(each.tobytes()) for each in messages]
+    return [decode(each.tobytes()) for each in messages]

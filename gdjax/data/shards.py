@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from gdjax.data.block import Array, Block
-from gdjax.errors import DataError
+from gdjax.errors import DataError, refuse_fork
 
 AXES = ("rows", "columns")
 FETCH_CELLS = 2**23
@@ -28,12 +28,23 @@ split_over: Any = jax.P  # which JAX leaves without types
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """Float64 and no active mesh, whatever the caller has set."""
+    """Float64, no active mesh and none of JAX's guards, whatever the caller has set.
+
+    gdjax mixes types and moves arrays on purpose, and itself looks for what is not finite.
+    """
+    refuse_fork()
     try:
         no_mesh = jax.set_mesh(None)
     except ValueError:  # it refuses to run under a transformation
         raise DataError(TRACED) from None
-    with no_mesh, jax.enable_x64(True):
+    with (
+        no_mesh,
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         yield
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gdjax.data.block import ANY_NUMBER, Array, Block, Column, Domain, LeftOut, outside
-from gdjax.data.prefetch import ahead
+from gdjax.data.threads import prefetch
 from gdjax.io.parts import Piece, piece_rows
 from gdjax.io.scan import Table
 from gdjax.io.values import NO_LEVEL, UNSEEN, as_codes, as_days, as_labels, as_numbers
@@ -163,7 +163,7 @@ class Reader:
         kept: list[Block] = []
         size = missing = unseen = 0
         room = KEEP_BYTES if self.table.from_files else -1
-        with closing(ahead(self.encoding.decode, self.encoding.pieces(self.table))) as pieces:
+        with closing(prefetch(self.encoding.decode, self.encoding.pieces(self.table))) as pieces:
             for decoded in pieces:
                 missing += decoded.left_out.missing
                 unseen += decoded.left_out.unseen

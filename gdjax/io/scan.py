@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
-from gdjax.data.prefetch import ahead
+from gdjax.data.threads import prefetch
 from gdjax.errors import DataError
 from gdjax.io.file import File
 from gdjax.io.formats import file_part, reading
@@ -63,7 +63,7 @@ class Table:
         own = [name for name in dict.fromkeys(names) if name not in beside]
         total = 0
         rows_read = [0] * len(self.parts)
-        stretches = ahead(self._finish, self._stretches(own, set(as_written)))
+        stretches = prefetch(self._finish, self._stretches(own, set(as_written)))
         with closing(stretches), _progress(self.label, self.from_files) as report:
             for index, stretch in stretches:
                 part = self.parts[index]

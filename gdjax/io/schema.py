@@ -10,7 +10,7 @@ import numpy as np
 
 from gdjax.data.block import Column
 from gdjax.data.hosts import Gather
-from gdjax.data.prefetch import ahead
+from gdjax.data.threads import prefetch
 from gdjax.errors import DataError
 from gdjax.io import cells
 from gdjax.io.encode import Encoding
@@ -156,7 +156,7 @@ def _find_levels(
         return int(complete.sum()), found
 
     rows = 0
-    with closing(ahead(in_piece, encoding.pieces(table))) as pieces:
+    with closing(prefetch(in_piece, encoding.pieces(table))) as pieces:
         for count, found in pieces:
             rows += count
             for name, labels in found.items():

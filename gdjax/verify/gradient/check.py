@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from gdjax.arrays import Floats
-from gdjax.errors import DataError
+from gdjax.errors import DataError, refuse_fork
 from gdjax.verify.gradient.diagnosis import name_doubt, name_slip
 from gdjax.verify.gradient.differences import Differences, Lines
 from gdjax.verify.gradient.directions import judge_directions
@@ -29,6 +29,7 @@ def check_gradient(f: Function, x: Any, *args: Any, grad: Function | None = None
     pytree. Each coordinate is judged against its own error estimate, in float64 where f allows.
     Above 5,000 parameters, seeded random directions take the place of the coordinates.
     """
+    refuse_fork()
     if not callable(f) or not (grad is None or callable(grad)):
         raise DataError("f and grad must be functions, called as f(x, *args) and grad(x, *args)")
     parameters = Parameters(x)
