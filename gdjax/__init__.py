@@ -3,50 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from gdjax.errors import ConvergenceWarning, DataError, DivergenceError, RankWarning
-
 if TYPE_CHECKING:
-    from gdjax.core.descent import Descent, descend
-    from gdjax.core.losses import huber
-    from gdjax.core.objective import cost, gradient
-    from gdjax.io.file import File
-    from gdjax.model.fit import fit
-    from gdjax.model.result import Fit
-    from gdjax.model.saved import load
-    from gdjax.selection.select import Selection, select
-    from gdjax.selection.sweep import Sweep, sweep
-    from gdjax.verify.gradient.check import GradientCheck, assert_gradient, check_gradient
-    from gdjax.verify.oracles import hand_gradient, normal_equation
+    # isort: off
+    from gdjax.errors import ConvergenceWarning as ConvergenceWarning, DataError as DataError
+    from gdjax.errors import DivergenceError as DivergenceError, RankWarning as RankWarning
+    from gdjax.core.descent import Descent as Descent, descend as descend
+    from gdjax.core.losses import huber as huber
+    from gdjax.core.objective import cost as cost, gradient as gradient
+    from gdjax.io.file import File as File
+    from gdjax.model.fit import fit as fit
+    from gdjax.model.result import Fit as Fit
+    from gdjax.model.saved import load as load
+    from gdjax.selection.select import Selection as Selection, select as select
+    from gdjax.selection.sweep import Sweep as Sweep, sweep as sweep
+    from gdjax.verify.gradient.check import GradientCheck as GradientCheck
+    from gdjax.verify.gradient.check import assert_gradient as assert_gradient
+    from gdjax.verify.gradient.check import check_gradient as check_gradient
+    from gdjax.verify.oracles import hand_gradient as hand_gradient
+    from gdjax.verify.oracles import normal_equation as normal_equation
+    # isort: on
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "ConvergenceWarning",
-    "DataError",
-    "Descent",
-    "DivergenceError",
-    "File",
-    "Fit",
-    "GradientCheck",
-    "RankWarning",
-    "Selection",
-    "Sweep",
-    "assert_gradient",
-    "check_gradient",
-    "cost",
-    "descend",
-    "fit",
-    "gradient",
-    "hand_gradient",
-    "huber",
-    "load",
-    "normal_equation",
-    "select",
-    "sweep",
-]
-
 # Names load on first use, so that `gdjax --help` does not wait for JAX.
 _HOMES = {
+    "errors": ("ConvergenceWarning", "DataError", "DivergenceError", "RankWarning"),
     "core.objective": ("cost", "gradient"),
     "core.descent": ("Descent", "descend"),
     "core.losses": ("huber",),
@@ -61,6 +42,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
         if name in ("plot", "sklearn"):

@@ -35,7 +35,8 @@ class _Parser(ArgumentParser):
         parsed, unknown = super().parse_known_args(*arguments, **more)
         for text in unknown:
             known = re.findall(r"--[\w-]+", self.format_help())
-            advice = f"; {suggestion(text.partition('=')[0], known)}" * text.startswith("-")
+            option = text.partition("=")[0]
+            advice = f"; {suggestion(option, known)}" if text.startswith("-") else ""
             self.error(f"unknown argument {text!r}{advice}")
         return parsed, unknown
 

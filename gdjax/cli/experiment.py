@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats
 from gdjax.cli.config import Experiment, Generator, Optimizer, given
 from gdjax.cli.files import source
 from gdjax.cli.landscape import Descents
-from gdjax.cli.results import Outcome, solve
+from gdjax.cli.results import Findings, solve
 from gdjax.errors import DataError
 
 BATCH_CELLS = 2**20
 
 
-def carry_out(experiment: Experiment) -> Outcome | Descents:
+def carry_out(experiment: Experiment) -> Findings | Descents:
     options = _descent(experiment.optimizer, bool(experiment.sweep))
     if experiment.landscape:
         return Descents(experiment.landscape, options, experiment.device)
@@ -43,7 +43,7 @@ def generated(generator: Generator, seed: int) -> tuple[Any, Any]:
     by_power = np.reshape(slopes, (-1, generator.inputs))
     low, high = generator.interval
 
-    def batches() -> Iterator[tuple[Array, Array]]:
+    def batches() -> Iterator[tuple[Floats, Floats]]:
         random = np.random.default_rng(seed)
         for start in range(0, generator.rows, height):
             rows = min(height, generator.rows - start)

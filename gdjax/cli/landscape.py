@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from gdjax.arrays import Loose as Array
 from gdjax.cli.config import Landscape
 from gdjax.cli.results import write_plot
 from gdjax.core.descent import descend
@@ -14,7 +14,7 @@ from gdjax.display import Section
 
 
 class Descents:
-    """It reports as an `Outcome` does, but has no model."""
+    """It reports as `Findings` do, but has no model."""
 
     fit = None
 
@@ -23,7 +23,7 @@ class Descents:
         with float64_on(next(iter(named(device or "cpu")), None)):
             self.runs = [descend(self.cost, at, record_every=1, **options) for at in self.starts]
 
-    def cost(self, theta: Array) -> Array:
+    def cost(self, theta: jax.Array) -> jax.Array:
         return jnp.polyval(jnp.array(self.polynomial[::-1]), theta)
 
     def figures(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ SWEEP_FIELDS = ("names", "thetas", "best", "stable_rate", "least_cost")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Findings:
     """A fit, sweep or selection, with the rows that its plots need."""
 
     task: str
@@ -43,8 +43,9 @@ class Outcome:
         result = self.result
         if self.task == "sweep":
             return {name: getattr(result, name) for name in SWEEP_FIELDS} | {"runs": result.table()}
-        figures = {name: getattr(self.fit, name) for name in FIT_FIELDS + SUMMARY_FIELDS * summary}
+        figures = {name: getattr(self.fit, name) for name in FIT_FIELDS}
         if summary:
+            figures |= {name: getattr(self.fit, name) for name in SUMMARY_FIELDS}
             figures["table"] = self.fit.table()
         if self.task == "select":
             figures |= {"degree": result.degree, "l2": result.l2, "scores": result.table()}
@@ -64,7 +65,7 @@ def solve(
     plots: Collection[str] = (),
     delta: float | None = None,
     **options: Any,
-) -> Outcome:
+) -> Findings:
     """Call `fit`, `sweep` or `select`, keeping the path of θ if a plot will show it."""
     if delta is not None:
         if options.get("loss") != "huber":
@@ -72,7 +73,7 @@ def solve(
         options["loss"] = gdjax.huber(delta)
     if PATH_PLOTS.intersection(plots):
         options["record_every"] = 1
-    return Outcome(task, getattr(gdjax, task)(X, y, **options), X, y, options.get("weights"))
+    return Findings(task, getattr(gdjax, task)(X, y, **options), X, y, options.get("weights"))
 
 
 def write_plot(path: str | Path, kind: str, *arguments: Any, **options: Any) -> None:

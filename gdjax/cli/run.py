@@ -31,16 +31,16 @@ def run(path: str, output: str | None = None) -> None:
     folder, results = None, {}
     for experiment in config.experiment:
         try:
-            outcome = carry_out(experiment)
-            print(f"== {experiment.name}", outcome.text(), "", sep="\n", flush=True)
+            findings = carry_out(experiment)
+            print(f"== {experiment.name}", findings.text(), "", sep="\n", flush=True)
             folder = folder or _new_folder(config)  # only now, so that bad input leaves none
-            results[experiment.name] = outcome.figures()
+            results[experiment.name] = findings.figures()
             _write(folder / "results.json", results)
             (own := folder / experiment.name).mkdir()
-            if outcome.fit:
-                outcome.fit.save(own / "model.json")
+            if findings.fit:
+                findings.fit.save(own / "model.json")
             for kind in experiment.plots or ():
-                outcome.draw(kind, own / f"{kind}.png")
+                findings.draw(kind, own / f"{kind}.png")
         except (DataError, DivergenceError) as error:
             raise type(error)(f"{path}, experiment {experiment.name!r}: {error}") from None
     print("Results are in", printable(str(folder)))

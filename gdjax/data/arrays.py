@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import EPS
+from gdjax.arrays import EPS, Array
 from gdjax.data import shards
-from gdjax.data.block import Array, Block, Column, Source, default_names
+from gdjax.data.block import Block, Column, Source, default_names
 from gdjax.data.hosts import Gather, alone
 from gdjax.data.messages import Plain
 from gdjax.errors import DataError
@@ -49,7 +49,7 @@ def as_block(X: Any, y: Any, weights: Any, groups: Array | None, gather: Gather)
     block = Block(X, y, weights, groups)
     if _stays_on_devices(X):
         return shards.own_rows(block, exclusive=gather is not alone)
-    return shards.as_matrices(shards.each(shards.whole, block))
+    return shards.as_matrices(block.map(shards.whole))
 
 
 def _stays_on_devices(X: Array) -> bool:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import jax
+import numpy as np
 
 from gdjax.data import shards
 from gdjax.data.arrays import as_block, describe
@@ -101,7 +102,7 @@ def _regrouped(blocks: Iterable[Block]) -> Iterator[Block]:
             held, cells = [], 0
             continue
         for piece in shards.fetch(block, slice(None)).pieces(4 * BLOCK_CELLS // (width + 1) + 1):
-            held.append(shards.each(lambda part: part.copy("K"), piece))
+            held.append(piece.map(np.copy))
             cells += len(piece.X) * (width + 1)
             if cells >= BLOCK_CELLS:
                 yield joined(held)

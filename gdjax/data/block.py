@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = Any  # NumPy or JAX
+from gdjax.arrays import EPS, Array
+
 Domain: TypeAlias = tuple[float, float]  # the least and the greatest y that a loss takes
 Kind: TypeAlias = Literal["number", "boolean", "date", "duration", "category"]
 
@@ -27,8 +29,12 @@ class Block(NamedTuple):
     weights: Array | None = None  # (b,)
     groups: Array | None = None  # (b,) integer codes from 0: clusters or folds
 
-    def take(self, rows: Any) -> "Block":
-        return Block(*(None if part is None else part[rows] for part in self))
+    def map(self, change: Callable[[Any], Any]) -> "Block":
+        """The same change to each part that is present."""
+        return Block._make(None if part is None else change(part) for part in self)
+
+    def take(self, rows: slice | Array) -> "Block":
+        return self.map(itemgetter(rows))
 
     def pieces(self, height: int) -> Iterator["Block"]:
         """Views of at most `height` rows each."""
@@ -40,7 +46,7 @@ def joined(blocks: Sequence[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
     parts = zip(*blocks, strict=True)
-    return Block(*(None if part[0] is None else np.concatenate(part) for part in parts))
+    return Block._make(None if part[0] is None else np.concatenate(part) for part in parts)
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Column:
     name: str
     kind: Kind = "number"
     levels: tuple[str, ...] = ()
-    eps: float = 2.0**-52  # relative spacing of the type that the values were stored in
+    eps: float = EPS  # relative spacing of the type that the values were stored in
     reference: bool = True  # whether a category's first level has no indicator
 
     @property

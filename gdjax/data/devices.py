@@ -12,19 +12,23 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from gdjax.arrays import Array
 from gdjax.data import shards
-from gdjax.data.block import Array, Block
+from gdjax.data.block import Block
+from gdjax.data.shards import Device as Device
 from gdjax.data.sums import Sums as S
 from gdjax.data.sums import add, each_sum
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import DoubleDouble, rounded, widened
 
-Device: TypeAlias = Any
 Sums: TypeAlias = tuple[Any, ...]  # for work whose sums have no names yet
 
 CHUNK_CELLS = 2**25  # of work space on an accelerator, and of one transfer to it
 CHUNKS_AHEAD = 2  # sent to each device before the oldest is waited for
 LEAST_CHUNK = 2**8  # rows
+PROBED_ROWS = 64
+TINY32, TINY64 = 1e-28, 1e-290  # a column's size, below which its last digits are subnormal
+BUS_RATE = 10e9  # bytes a second to each GPU
 
 
 def chunk_height(width: int) -> int:
@@ -57,10 +61,10 @@ def would_flush(device: Device, block: Block) -> bool:
     """Whether a column is so small that it matters that XLA's CPU code reads subnormals as 0."""
     if device.platform != "cpu":
         return False
-    for part in shards.spread(block, 64)[:3]:
+    for part in shards.spread(block, PROBED_ROWS)[:3]:
         if part is not None:
-            sizes = abs(part.astype(float)).max(axis=0)
-            if ((sizes > 0) & (sizes < (1e-28 if part.itemsize < 8 else 1e-290))).any():
+            sizes = np.abs(part.astype(float)).max(axis=0)
+            if ((sizes > 0) & (sizes < (TINY32 if part.itemsize < 8 else TINY64))).any():
                 return True
     return False
 
@@ -68,7 +72,7 @@ def would_flush(device: Device, block: Block) -> bool:
 def worth_sending(rows: int, row_bytes: int, width: int, cores: int, devices: int) -> bool:
     """Whether the host needs longer for a pass than the bus does, and enough to repay compiling."""
     on_host = width * (3 + width / 60) * 1e-9 / cores  # seconds for each row
-    return on_host > row_bytes / 10e9 / devices and on_host * rows > 1
+    return on_host > row_bytes / BUS_RATE / devices and on_host * rows > 1
 
 
 @contextmanager
@@ -118,7 +122,7 @@ def _padded(block: Block, devices: int) -> Block:
     if not extra:
         return block
     block = block if block.weights is not None else block._replace(weights=np.ones(rows))
-    return shards.each(lambda part: np.pad(part, [(0, extra), (0, 0)][: part.ndim]), block)
+    return block.map(lambda part: np.pad(part, [(0, extra), (0, 0)][: part.ndim]))
 
 
 @partial(jax.jit, static_argnames=("work", "height", "mesh"))
@@ -141,7 +145,7 @@ def sum_shards(work: Callable[..., S], block: Block, args: Any, height: int, mes
         return each_sum(across, _sum_chunks(partial(of_chunk, args=args), shard, height))
 
     # Without check_vma, a gradient taken inside `work` is this device's own, not yet summed.
-    whole = shards.split_over()
+    whole = jax.P()
     specs = (shards.layout(block), whole)
     program = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
     sums: S = program(block, args)
@@ -157,7 +161,7 @@ def _sum_chunks(work: Callable[..., S], block: Block, height: int) -> S:
         return head
 
     def add_chunk(total: S, start: Array) -> tuple[S, None]:
-        chunk = shards.each(lambda part: lax.dynamic_slice_in_dim(part, start, height), block)
+        chunk = block.map(lambda part: lax.dynamic_slice_in_dim(part, start, height))
         return add(total, work(chunk)), None
 
     totals, _ = lax.scan(add_chunk, each_sum(widened, head), jnp.arange(first, rows, height))

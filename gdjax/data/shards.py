@@ -5,25 +5,28 @@ only X is split by columns. Its X and y may have one dimension, since a reshape 
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import P
 from jax.sharding import Mesh, NamedSharding
+from numpy.typing import ArrayLike, NDArray
 
-from gdjax.data.block import Array, Block
+from gdjax.arrays import Array
+from gdjax.data.block import Block
 from gdjax.errors import DataError, refuse_fork
 
 AXES = ("rows", "columns")
-FETCH_CELLS = 2**23
+FETCH_CELLS = 2**23  # brought to the host at a time
 TRACED = "gdjax cannot fit or predict inside jit, vmap or grad: use gdjax.descend there"
 
-split_over: Any = jax.P  # which JAX leaves without types
+Device: TypeAlias = Any  # JAX gives it no type
 
 
 @contextmanager
@@ -48,10 +51,6 @@ def own_settings() -> Iterator[None]:
         yield
 
 
-def each(change: Callable[[Array], Array], block: Block) -> Block:
-    return Block(*(None if part is None else change(part) for part in block))
-
-
 def as_matrices(block: Block) -> Block:
     X, y = (part[:, None] if part.ndim == 1 else part for part in block[:2])
     return Block(X, y, block.weights, block.groups)
@@ -66,26 +65,27 @@ def row_cells(block: Block) -> int:
     return sum(widths(block))
 
 
-def lies_on(block: Block, devices: Collection[Any]) -> bool:
+def lies_on(block: Block, devices: Collection[Device]) -> bool:
     return isinstance(block.X, jax.Array) and block.X.devices() <= set(devices)
 
 
 def mesh_of(block: Block) -> Mesh:
-    mesh: Mesh = block.X.sharding.mesh
+    assert isinstance(block.X, jax.Array)
+    mesh: Mesh = block.X.sharding.mesh  # type: ignore[attr-defined]
     return mesh
 
 
 def layout(block: Block) -> Block:
     """How each part is split over the mesh."""
-    return each(lambda _: split_over("rows"), block)._replace(X=split_over(*AXES[: block.X.ndim]))
+    return Block._make([P(*AXES[: block.X.ndim]), *block.map(lambda _: P("rows"))[1:]])
 
 
-def send(block: Block, devices: Sequence[Any]) -> Block:
+def send(block: Block, devices: Sequence[Device]) -> Block:
     """Start to copy host rows to the devices, an equal share to each."""
     mesh = Mesh(np.array(devices)[:, None], AXES)
-    shardings = each(partial(NamedSharding, mesh), layout(block))
+    shardings = layout(block).map(partial(NamedSharding, mesh))
     with own_settings():
-        sent: Block = jax.device_put(each(_sendable, block), shardings)
+        sent: Block = jax.device_put(block.map(_sendable), shardings)
     return sent
 
 
@@ -94,14 +94,14 @@ def _sendable(part: Array) -> Array:
     return part if part.dtype.isnative and part.itemsize <= 8 else part.astype(float)
 
 
-def whole(part: Array) -> Array:
+def whole(part: ArrayLike) -> NDArray[Any]:
     """All of an array as NumPy. Every host must ask, if it is spread over several."""
     if isinstance(part, jax.Array) and not (part.is_fully_addressable or part.is_fully_replicated):
         from jax.experimental.multihost_utils import process_allgather
 
         with own_settings():
-            return process_allgather(part, tiled=True)
-    return np.asarray(part)
+            part = process_allgather(part, tiled=True)
+    return np.asarray(jax.device_get(part) if isinstance(part, jax.Array) else part)
 
 
 def own_rows(block: Block, exclusive: bool) -> Block:
@@ -110,41 +110,42 @@ def own_rows(block: Block, exclusive: bool) -> Block:
     With `exclusive`, rows that several hosts hold belong to only one of them.
     """
     X = block.X
-    rest = each(lambda part: part if _aligned(part, X) else whole(part), block._replace(X=None))
+    assert isinstance(X, jax.Array)
+    block = Block._make([X, *(_beside(part, X) for part in block[1:])])
     held = (shard for shard in X.addressable_shards if not (exclusive and shard.replica_id))
     tiles = {_bounds(shard.index, X.shape): shard for shard in held}
     if not tiles:
-        return as_matrices(each(lambda part: np.empty((0, *part.shape[1:]), part.dtype), block))
+        return as_matrices(block.map(lambda part: np.empty((0, *part.shape[1:]), part.dtype)))
     across = prod(X.shape[1:]) // prod(X.sharding.shard_shape(X.shape)[1:])
     if len(tiles) != across * len({bounds[0] for bounds in tiles}):
         raise DataError("the columns of X are split among hosts: shard X by rows")
     shards = [tiles[bounds] for bounds in sorted(tiles)]
     mesh = Mesh(np.array([shard.device for shard in shards]).reshape(-1, across), AXES)
 
-    def assemble(pieces: list[Array], like: Array, spec: Any) -> Array:
-        shape = (len(pieces[0]) * mesh.shape["rows"], *like.shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), pieces)
-
-    def beside(part: Array) -> Array:
+    def assemble(part: Array, spec: P) -> jax.Array:
         if isinstance(part, jax.Array):
             on = {shard.device: shard.data for shard in part.addressable_shards}
             pieces = [on[shard.device] for shard in shards]
         else:
             pieces = [jax.device_put(_sendable(part[s.index[0]]), s.device) for s in shards]
-        return assemble(pieces, part, split_over("rows"))
+        shape = (len(pieces[0]) * mesh.shape["rows"], *part.shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), pieces)
 
     with own_settings():
-        X = assemble([shard.data for shard in shards], X, layout(block).X)
-        return each(beside, rest)._replace(X=X)
+        placed: Block = jax.tree.map(assemble, block, layout(block))
+    return placed
 
 
-def _aligned(part: Array, X: Array) -> bool:
-    """Whether every device, on any host, has the same whole rows of this part as it has of X."""
-    at = part.sharding.devices_indices_map(part.shape) if isinstance(part, jax.Array) else {}
-    return all(
+def _beside(part: Array | None, X: jax.Array) -> Array | None:
+    """As it is if every device, on any host, has the same whole rows of it as of X; else NumPy."""
+    if not isinstance(part, jax.Array):
+        return part
+    at = part.sharding.devices_indices_map(part.shape)
+    aligned = all(
         device in at and _bounds(at[device], part.shape) == _bounds(index[:1], part.shape)
         for device, index in X.sharding.devices_indices_map(X.shape).items()
     )
+    return part if aligned else whole(part)
 
 
 def _bounds(index: Sequence[slice], shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
@@ -184,9 +185,9 @@ def fetch(block: Block, rows: slice) -> Block:
         return found
 
     with own_settings():
-        return as_matrices(each(of_part, block))
+        return as_matrices(block.map(of_part))
 
 
 @partial(jax.jit, static_argnames="count")
-def _take(part: Array, start: int, step: int, count: int) -> Array:
+def _take(part: jax.Array, start: int, step: int, count: int) -> jax.Array:
     return part[start + step * jnp.arange(count)]

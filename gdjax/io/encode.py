@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gdjax.data.block import ANY_NUMBER, Array, Block, Column, Domain, LeftOut, outside
+from gdjax.arrays import Loose as Array
+from gdjax.data.block import ANY_NUMBER, Block, Column, Domain, LeftOut, outside
 from gdjax.data.threads import prefetch
 from gdjax.io.parts import Piece, piece_rows
 from gdjax.io.scan import Table

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gdjax.data.block import Array
+from gdjax.arrays import Loose as Array
 from gdjax.io import cells
 from gdjax.io.cells import Spelling
 

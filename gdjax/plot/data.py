@@ -30,13 +30,13 @@ def fit(
     j, source = position(target, fit.targets, "target"), FitRows(fit, X, y, weights)
     columns, name = fit.model.columns, fit.targets[j]
     if len(columns) != 1 or columns[0].kind == "category":
-        rows = cloud(source, lambda block: (_mean(source, block, j), block.y[:, j]))
+        rows = cloud(source, lambda block: (_mean(source, block, j), np.asarray(block.y)[:, j]))
         ax = _scatter(axes(ax), rows)
         ends = [rows.points[0].min(), rows.points[0].max()]
         ax.plot(ends, ends, color=MODEL, label="observed = predicted")
         label(ax, f"predicted {name}", name)
     else:
-        rows = cloud(source, lambda block: (block.X[:, 0], block.y[:, j]))
+        rows = cloud(source, lambda block: (np.asarray(block.X)[:, 0], np.asarray(block.y)[:, j]))
         x = np.linspace(rows.points[0].min(), rows.points[0].max(), CURVE_POINTS)
         curves = fit.predict(x, "mean") if fit.uncertainty else [fit.predict(x)]
         curve, *band = (each.reshape(len(x), -1)[:, j] for each in curves)
@@ -68,7 +68,7 @@ def residuals(
 
     def place(block: Block) -> tuple[Floats, Floats]:
         predicted = _mean(source, block, j)
-        return predicted, block.y[:, j] - predicted
+        return predicted, np.asarray(block.y)[:, j] - predicted
 
     rows = cloud(source, place)
     ax = _scatter(axes(ax), rows)

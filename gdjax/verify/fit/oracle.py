@@ -127,9 +127,9 @@ class Oracle:
         weights = np.ones(len(block.X)) if block.weights is None else block.weights
         if not weights.all():
             block, weights = block.take(weights != 0), weights[weights != 0]
-        terms = self.terms(block.X.astype(float) / self.scales[: self.inputs])
+        terms = self.terms(np.asarray(block.X, float) / self.scales[: self.inputs])
         shares = weights.astype(float) / self.survey.weight
-        return block, terms, block.y.astype(float) / self.target_scales, shares
+        return block, terms, np.asarray(block.y, float) / self.target_scales, shares
 
     def rounding_of_h(self, terms: Floats, theta: Floats) -> Floats:
         """A bound on the rounding error of h = terms @ θ."""
