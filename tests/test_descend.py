@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 import subprocess
 import sys
 import weakref
@@ -14,8 +15,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gdjax import DataError, DivergenceError, cost, descend
-from gdjax.core import drivers
+from gdjax.core import drivers, solver
 from gdjax.core.descent import run
+from gdjax.core.gradient_descent import GradientDescent
 from tests.five_points import BEST, HESSIAN, ZERO, X, Y, cost_of, iterate
 
 
@@ -95,10 +97,10 @@ def test_the_path_holds_every_kth_iterate(every, steps):
 
 def test_the_result_prints_pickles_and_passes_through_jit():
     result = descend(cost, ZERO, X, Y, learning_rate=0.05, steps=1)
-    text = "Descent(status='step limit', steps=1, cost={:.8f}, theta=[0.103  0.3515])"
-    text = text.format(cost_of(iterate(0.05, 1)))
+    text = r"Descent\(status='step limit', steps=1, cost=(.+), theta=\[(\S+) +(\S+) *\]\)"
     for copy in (result, pickle.loads(pickle.dumps(result)), jax.jit(lambda r: r)(result)):
-        assert repr(copy) == text
+        shown = np.array(re.fullmatch(text, repr(copy)).groups(), float)
+        assert_allclose(shown, [cost_of(iterate(0.05, 1)), *iterate(0.05, 1)], rtol=1e-6)
         later = descend(cost, ZERO, X, Y, learning_rate=0.05, steps=2, resume=copy)
         assert_allclose(later.theta, iterate(0.05, 3), rtol=1e-13)
 
@@ -161,6 +163,31 @@ def test_until_stops_at_the_first_step_where_it_holds():
     assert (result.steps, result.status) == (first, "converged")
     assert_allclose(result.theta, iterate(0.05, first), rtol=1e-12)
     assert run(plain, ZERO, (X, Y, None), steps=first - 1, **options).status == "step limit"
+
+
+def test_the_solver_takes_the_same_steps_under_every_driver():
+    method = GradientDescent(cost, (X, Y), learning_rate=0.1, tol=1e-6)
+    start = method.init(ZERO)
+    assert_allclose(solver.scan(method, start, 3).theta, [iterate(0.1, k) for k in (1, 2, 3)])
+    end, expected = (
+        solver.run(method, start, 5000),
+        run(cost, ZERO, (X, Y), learning_rate=0.1, tol=1e-6),
+    )
+    assert (end.status, end.steps) == (solver.CONVERGED, expected.steps)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-8])
+def test_a_run_without_history_needs_no_memory_for_its_steps(tol):
+    def go(y, steps):
+        options = {"learning_rate": 0.1, "steps": steps, "tol": tol, "history": False}
+        return run(cost, ZERO, (X, jax.lax.stop_gradient(y)), **options)
+
+    result = jax.jit(go, static_argnums=1)(Y, 70)
+    assert (result.costs, result.path, result.steps) == (None, None, 70)
+    assert_allclose([result.cost, *result.theta], [cost_of(iterate(0.1, 70)), *iterate(0.1, 70)])
+    memory = jax.jit(go, static_argnums=1).lower(Y, 10**8).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 2**16
+    assert not jax.grad(lambda y: go(y, 70).cost)(Y).any()
 
 
 def test_prox_follows_each_update():

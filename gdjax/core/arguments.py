@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.core.step import Tree
+from gdjax.arrays import Tree
 from gdjax.errors import DataError
 
 MOST_STEPS = 2**31 - 2**8  # steps are counted in 32 bits

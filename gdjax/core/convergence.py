@@ -9,34 +9,43 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
+from gdjax.arrays import Tree
 from gdjax.core.solver import any_in_batch
-from gdjax.core.step import Inputs, Plan, Point, Tree, objective
 
 
-class Watch(NamedTuple):
-    """What the test for a minimum remembers. Here θ is flattened to a vector."""
+class ConvergenceState(NamedTuple):
+    """What the checks remember. Here θ is flattened to a vector."""
 
     first_theta: Array
     first_cost: Array
-    last_theta: Array  # at the last check
-    last_cost: Array
-    least_slope: Array  # the smallest max|J′| at any check
+    ceiling: Array  # the cost that counts as far above the start
+    previous_cost: Array  # before the last step
+    checked_theta: Array  # at the last check
+    checked_cost: Array
+    least_gradient: Array  # the smallest max|J′| at any check
     least_at: Array  # the step of that check
     target: Array  # a cost that any check has found further down a valley
 
 
-def ceiling(plan: Plan, inputs: Inputs, start: Point) -> Array:
-    """The cost that counts as far above the start."""
-    if plan.optimizer or plan.batch_size:
+def start(theta: Tree, cost: Array, grad: Tree, plain_rate: Any) -> ConvergenceState:
+    if plain_rate is None:
         # Momentum and noise can lift J by many orders of magnitude and still bring it back.
-        return 1e15 * jnp.maximum(abs(start.cost), 1)
-    first_drop = sum(jnp.sum(inputs.learning_rate * g * g) for g in jax.tree.leaves(start.grad))
-    return (1e4 * (abs(start.cost) + first_drop)).astype(start.cost.dtype)
+        ceiling = 1e15 * jnp.maximum(abs(cost), 1)
+    else:
+        first_drop = sum(jnp.sum(plain_rate * g * g) for g in jax.tree.leaves(grad))
+        ceiling = (1e4 * (abs(cost) + first_drop)).astype(cost.dtype)
+    theta = ravel_pytree(theta)[0]
+    no_gradient, no_cost = jnp.full((), jnp.inf, theta.dtype), jnp.full_like(cost, jnp.inf)
+    return ConvergenceState(
+        theta, cost, ceiling, cost, theta, cost, no_gradient, jnp.int32(0), no_cost
+    )
 
 
-def diverging(before: Array, after: Array, ceiling: Array) -> Array:
-    """Whether a step left J not finite, or raised it when it was already far above the start."""
-    return ~jnp.isfinite(after) | ((before > ceiling) & (after > before))
+def first_divergent_step(costs: Array, ceiling: Array) -> Array:
+    """The first step that left J not finite, or raised it from above the ceiling; or len(costs)."""
+    before, after = costs[:-1], costs[1:]
+    bad = ~jnp.isfinite(after) | ((before > ceiling) & (after > before))
+    return jnp.min(jnp.arange(1, len(costs), dtype=jnp.int32), where=bad, initial=len(costs))
 
 
 def is_flat(first: Any, before: Any, after: Any, tol: Any) -> Any:
@@ -44,13 +53,7 @@ def is_flat(first: Any, before: Any, after: Any, tol: Any) -> Any:
     return abs(after - before) <= tol * (abs(after) + abs(first))
 
 
-def first_watch(start: Point) -> Watch:
-    theta = ravel_pytree(start.theta)[0]
-    no_slope, no_cost = jnp.full((), jnp.inf, theta.dtype), jnp.full_like(start.cost, jnp.inf)
-    return Watch(theta, start.cost, theta, start.cost, no_slope, jnp.int32(0), no_cost)
-
-
-class _Site(NamedTuple):
+class _Point(NamedTuple):
     """A flattened θ under test, with the cost around it."""
 
     theta: Array
@@ -61,44 +64,47 @@ class _Site(NamedTuple):
     eps: float
 
 
-def check(
-    plan: Plan, inputs: Inputs, point: Point, watch: Watch, k: Array, before: Array
-) -> tuple[Array, Watch]:
-    """Whether J barely changes and θ is at a minimum, after k steps. J was `before` at k − 1."""
-    theta, unflatten = ravel_pytree(point.theta)
-    full_cost = objective(plan, inputs)
-    cost, grad = point.cost, point.grad
-    if plan.batch_size:
-        (cost, grad), before = jax.value_and_grad(full_cost)(point.theta), watch.last_cost
-    grad = ravel_pytree(grad)[0]
-    eps = max(float(jnp.finfo(a.dtype).eps) for a in jax.tree.leaves((point.theta, cost)))
-    tol: Any = max(1e-10, 8 * eps) if inputs.tol is None else inputs.tol
+def check_minimum(
+    full_cost: Callable[[Tree], Array],
+    theta: Tree,
+    cost: Array,
+    grad: Tree,
+    k: Array,
+    memory: ConvergenceState,
+    tol: Any,
+    stops_early: bool,
+) -> tuple[Array, ConvergenceState]:
+    """Whether J barely changes and θ is at a minimum, after k steps."""
+    eps = max(float(jnp.finfo(a.dtype).eps) for a in jax.tree.leaves((theta, cost)))
+    theta, unflatten = ravel_pytree(theta)
+    grad, before = ravel_pytree(grad)[0], memory.previous_cost
+    tol = max(1e-10, 8 * eps) if tol is None else tol
     loose = jnp.maximum(tol, eps**0.5)
 
     # Rounding may hold θ short of `tol`. A run that will get no nearer has a looser test.
-    least_slope = jnp.minimum(largest(grad), watch.least_slope)
-    least_at = jnp.where(least_slope < watch.least_slope, k, watch.least_at)
-    stalled = jnp.all(theta == watch.last_theta) | (k // 2 > least_at + 8)
-    ended = stalled | (not plan.stops_early)
+    least_gradient = jnp.minimum(largest(grad), memory.least_gradient)
+    least_at = jnp.where(least_gradient < memory.least_gradient, k, memory.least_at)
+    stalled = jnp.all(theta == memory.checked_theta) | (k // 2 > least_at + 8)
+    ended = stalled | (not stops_early)
     tol = jnp.where(ended, loose, tol)
     # The second term, and the distance that J cannot resolve, serve a minimum at θ = 0.
-    reach = tol * (largest(theta) + tol * largest(watch.first_theta))
+    reach = tol * (largest(theta) + tol * largest(memory.first_theta))
     unresolved = jnp.fmin(eps**0.5, eps * abs(cost) / jnp.sum(abs(grad)))
     reach = jnp.maximum(reach, ended * unresolved).astype(theta.dtype)
-    site = _Site(theta, cost, grad, lambda theta: full_cost(unflatten(theta)), reach, eps)
+    point = _Point(theta, cost, grad, lambda theta: full_cost(unflatten(theta)), reach, eps)
 
-    found = stalled | is_flat(watch.first_cost, before, cost, loose)
-    travel, no = theta - watch.first_theta, jnp.bool(False)
-    found = _if(found, lambda: _turns_uphill(site, travel), no)
-    found, lowest = _if(found, lambda: _valley_ends(site, ended), (no, watch.target))
+    found = stalled | is_flat(memory.first_cost, before, cost, loose)
+    travel, no = theta - memory.first_theta, jnp.bool(False)
+    found = only_if(found, lambda: _turns_uphill(point, travel), no)
+    found, lowest = only_if(found, lambda: _valley_ends(point, ended), (no, memory.target))
     # Rounding hides a valley from a few checks in many, so what one has seen is remembered.
-    target = jnp.fmin(watch.target, lowest)
-    found &= cost <= target + loose * abs(cost) + eps * abs(watch.first_cost)
-    found = _if(found, lambda: ~_is_saddle(site, largest(watch.first_theta)), no)
-    return found, Watch(*watch[:2], theta, cost, least_slope, least_at, target)
+    target = jnp.fmin(memory.target, lowest)
+    found &= cost <= target + loose * abs(cost) + eps * abs(memory.first_cost)
+    found = only_if(found, lambda: ~_is_saddle(point, largest(memory.first_theta)), no)
+    return found, ConvergenceState(*memory[:4], theta, cost, least_gradient, least_at, target)
 
 
-def _turns_uphill(site: _Site, travel: Array) -> Array:
+def _turns_uphill(point: _Point, travel: Array) -> Array:
     """Whether J′ is small, in the sense that J rises again within reach of θ.
 
     No threshold on J′ itself would do: it depends on the scale of J, and exp(−θ) passes it.
@@ -106,7 +112,7 @@ def _turns_uphill(site: _Site, travel: Array) -> Array:
     units of each coordinate's size, and along the way travelled. Each slope must be positive, and
     must outweigh every component of J′.
     """
-    theta, _, grad, cost_at, reach, _ = site
+    theta, _, grad, cost_at, reach, _ = point
     lines = jnp.stack([-grad, -jnp.sign(grad), -grad * (theta / largest(theta)) ** 2, travel])
     lengths = jnp.max(abs(lines), axis=1, keepdims=True)
     # At an exact zero of J′, look both ways along another line.
@@ -119,14 +125,14 @@ def _turns_uphill(site: _Site, travel: Array) -> Array:
     return jnp.all(uphill) & jnp.all(outweighed | unused)
 
 
-def _valley_ends(site: _Site, ended: Array) -> tuple[Array, Array]:
+def _valley_ends(point: _Point, ended: Array) -> tuple[Array, Array]:
     """Whether Newton's step is within reach or, for a run that has ended, finds no lower J.
 
     In a narrow valley J rises along almost every line, however far off the minimum is. Conjugate
     gradients find the valley's own line. They use differences of J′, as J″ may not exist.
     Also return the lowest J found beyond reach.
     """
-    theta, cost, grad, cost_at, reach, eps = site
+    theta, cost, grad, cost_at, reach, eps = point
     span, unit = jnp.maximum(eps ** (1 / 3) * largest(theta), reach), largest(grad)
 
     def curvature_times(v: Array) -> Array:
@@ -147,12 +153,12 @@ def _valley_ends(site: _Site, ended: Array) -> tuple[Array, Array]:
     return (unit == 0) | (length <= reach) | (ended & no_lower), lowest
 
 
-def _is_saddle(site: _Site, first_size: Array) -> Array:
+def _is_saddle(point: _Point, first_size: Array) -> Array:
     """Whether J curves downward along some line, which a symmetric start would never follow.
 
     Conjugate gradients from an oblique line turn until they meet one of negative curvature.
     """
-    theta, cost, grad, cost_at, reach, eps = site
+    theta, cost, grad, cost_at, reach, eps = point
     span = jnp.maximum(eps ** (1 / 3) * jnp.maximum(largest(theta), first_size), reach)
 
     def turn(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -181,7 +187,7 @@ def largest(vector: Array) -> Array:
     return jnp.max(abs(vector))
 
 
-def _if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+def only_if(needed: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     """`lax.cond`, but skipping the work under `vmap` too if no member needs it."""
     computed = lax.cond(any_in_batch(needed), compute, lambda: otherwise)
     return jax.tree.map(lambda a, b: jnp.where(needed, a, b), computed, otherwise)

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.core import arguments
-from gdjax.core.drivers import Program, in_stretches, program_for
-from gdjax.core.loop import State
-from gdjax.core.outcome import DIVERGED, Descent, is_traced
-from gdjax.core.step import Inputs, Plan, Tree
+from gdjax.arrays import Array, Tree
+from gdjax.core import arguments, loop
+from gdjax.core.drivers import in_stretches, program_for, searches, whole
+from gdjax.core.gradient_descent import GradientDescent
+from gdjax.core.outcome import Descent, is_traced
+from gdjax.core.solver import DIVERGED
 from gdjax.errors import DataError, DivergenceError, refuse_fork
 
 __all__ = ["STEP_LIMIT", "Descent", "descend", "run"]
@@ -23,12 +24,12 @@ def descend(
     cost: Callable[..., Any],
     theta0: Tree,
     *data: Tree,
-    learning_rate: Any = None,
+    learning_rate: float | Array | None = None,
     steps: int | None = None,
-    tol: Any = None,
+    tol: float | Array | None = None,
     optimizer: Any = None,
     batch_size: int | None = None,
-    key: Any = None,
+    key: int | Array | None = None,
     record_every: int | None = None,
     resume: Descent | None = None,
     progress: bool = False,
@@ -77,12 +78,12 @@ def run(
     theta0: Tree,
     data: tuple[Tree, ...],
     *,
-    learning_rate: Any = None,
+    learning_rate: float | Array | None = None,
     steps: int | None = None,
-    tol: Any = None,
+    tol: float | Array | None = None,
     optimizer: Any = None,
     batch_size: int | None = None,
-    key: Any = None,
+    key: int | Array | None = None,
     record_every: int | None = None,
     resume: Descent | None = None,
     progress: bool = False,
@@ -90,6 +91,7 @@ def run(
     until: Callable[..., Any] | None = None,
     prox: Callable[..., Any] | None = None,
     test_last_step: bool = False,
+    history: bool = True,
 ) -> Descent:
     """`descend` on `cost(theta, *data, *shared)`, reporting divergence only in the status.
 
@@ -99,37 +101,46 @@ def run(
             minimum. The run stops after the first step where it holds.
         prox: `prox(theta, learning_rate, *shared)` gives the θ to keep after each update.
         test_last_step: whether a run of fixed length is tested for a minimum at its end.
+        history: if false, the run is one compiled loop whose memory does not grow with its steps.
+            The result has `cost` but no `costs` or `path`. Derivatives are the caller's business:
+            stop the gradient of whatever goes in.
     """
     steps = arguments.whole_number("steps", steps, 0)
-    inputs = Inputs(
-        arguments.arrays("data", data),
+    data = arguments.arrays("data", data)
+    solver = GradientDescent(
+        _hashable(cost),
+        data,
         arguments.arrays("shared", shared),
         arguments.real_number("learning_rate", learning_rate),
         arguments.real_number("tol", tol, zero=True),
-    )
-    stops_early = steps is None or tol is not None or until is not None
-    plan = Plan(
-        _hashable(cost),
         _update_rule(optimizer, learning_rate),
-        arguments.batch_rows(batch_size, inputs.data),
-        arguments.whole_number("record_every", record_every, 1),
-        stops_early,
-        tests_minimum=until is None and (stops_early or test_last_step),
-        until=until,
-        prox=prox,
+        arguments.batch_rows(batch_size, data),
+        prox,
+        until,
+        stops_early=steps is None or tol is not None or until is not None,
     )
-    program, limit = program_for(plan), STEP_LIMIT if steps is None else steps
-    key = arguments.random_key(key) if plan.batch_size else None
+    every = arguments.whole_number("record_every", record_every, 1) if history else None
+    program = program_for(jax.tree.structure(solver))
+    key = arguments.random_key(key) if solver.batch_size else None
     if resume is None:
-        state = program.start(inputs, arguments.parameters(theta0), key)
+        state = program(GradientDescent.init, solver, arguments.parameters(theta0), key)
     else:
-        state = _resumed(program, inputs, resume, key)
-    if not is_traced((inputs, state)):
-        result = in_stretches(program, inputs, state, limit, resume, progress)
+        _check_resumable(resume, solver, every, key)
+        state = program(loop.restart, solver, resume.state)
+
+    plan: dict[str, Any] = {
+        "limit": STEP_LIMIT if steps is None else steps,
+        "every": every,
+        "concludes": test_last_step and not solver.stops_early and not solver.batch_size,
+    }
+    if history and not is_traced((solver, state)):
+        result = in_stretches(program, solver, state, resume, progress=progress, **plan)
         if result is not None:
             return result
-    traced: Descent = program.whole(limit, inputs, state, resume)
-    return traced
+    result = program(whole, solver, state, resume, history=history, **plan)
+    if history and (solver.stops_early or searches(state)):
+        return _without_derivative(result)
+    return result
 
 
 def _hashable(cost: Callable[..., Any]) -> Callable[..., Any]:
@@ -154,21 +165,35 @@ def _update_rule(optimizer: Any, learning_rate: Any) -> Any:
     return optimizer
 
 
-def _resumed(program: Program, inputs: Inputs, past: Descent, key: Any) -> State:
+def _check_resumable(
+    past: Descent, solver: GradientDescent, every: int | None, key: jax.Array | None
+) -> None:
     if not isinstance(past, Descent) or np.ndim(past.steps):
         raise DataError(f"resume must be the result of one descent, not {past!r:.80}")
-    if past.record_every != program.plan.record_every:
+    if past.record_every != every:
         raise DataError(f"resume needs record_every={past.record_every}, as in the earlier run")
-    expected = jax.eval_shape(program.start, inputs, past.theta, key)
-    if _layout(expected) != _layout(past.state):
+    program = program_for(jax.tree.structure(solver))
+    if _layout(program(GradientDescent.init, solver, past.theta, key)) != _layout(past.state):
         raise DataError("resume needs the same kind of optimizer, batches and dtype as before")
-    state: State = program.restart(inputs, past.state)
-    return state
 
 
-def _layout(tree: Tree) -> Any:
+def _layout(tree: Tree) -> object:
     leaves, structure = jax.tree.flatten(tree)
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+@jax.custom_jvp
+def _without_derivative(result: Descent) -> Descent:
+    return result
+
+
+@_without_derivative.defjvp
+def _(primals: Tree, tangents: Tree) -> Tree:
+    # The derivative of the steps taken is not that of the minimiser, however near θ has come.
+    raise DataError(
+        "a descent that stops early or uses a line search cannot be differentiated: "
+        "give `steps` without `tol`, and a learning_rate or an optimizer with no line search"
+    )
 
 
 def _failure(result: Descent, theta0: Tree, data: Tree, learning_rate: Any) -> Exception:

@@ -3,106 +3,134 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
+from gdjax.arrays import Tree
 from gdjax.core import loop
 from gdjax.core.convergence import is_flat
-from gdjax.core.loop import State
-from gdjax.core.outcome import RUNNING, Descent, is_traced
-from gdjax.core.step import Inputs, Plan, Tree
-from gdjax.errors import DataError
+from gdjax.core.gradient_descent import GradientDescent, State
+from gdjax.core.outcome import Descent, is_traced
+from gdjax.core.solver import RUNNING
 
 STRETCH_SECONDS = 0.2  # Python sees Ctrl-C only between stretches
+SEARCH_SECONDS = 0.04  # a line search may suddenly need many times more evaluations for each step
+SHORT, LONG = 2**11, 2**17  # steps that a stretch has room for; each size is compiled separately
+PATH_CELLS = 2**20  # of θ's history that a stretch holds
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Pace:
+    """How many steps fit in a stretch, for some kind of work."""
+
+    work: object = None
+    steps: int = 1
+
+    def stretches(
+        self, total: int, longest: int, seconds: float = STRETCH_SECONDS
+    ) -> Iterator[int]:
+        """Cut `total` steps into one count or more, timing what the caller does with each."""
+        while True:
+            count, began = min(self.steps, longest, total), time.perf_counter()
+            yield count
+            self.steps = max(int(count * seconds / (time.perf_counter() - began)), 1)
+            total -= count
+            if not total:
+                return
 
 
 class Program:
-    """The compiled functions for one plan."""
+    """The compiled functions for solvers that differ only in their arrays."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.start = jax.jit(partial(loop.start, plan))
-        self.restart = jax.jit(partial(loop.restart, plan))
-        self.advance = jax.jit(partial(loop.advance, plan), static_argnums=0)
-        self.conclude = jax.jit(partial(loop.conclude, plan))
-        self.path_costs = jax.jit(partial(loop.path_costs, plan))
-        self.whole = jax.jit(partial(_whole, plan), static_argnums=0)
-        self.pace: tuple[Any, int] = (None, 1)  # the last run's work, and its steps per stretch
+    def __init__(self, structure: Any) -> None:
+        self.structure, self.pace = structure, Pace()
+        self.compiled: dict[object, Callable[..., Any]] = {}
+
+    def __call__(
+        self, function: Callable[..., Result], solver: GradientDescent, *arrays: Tree, **static: Any
+    ) -> Result:
+        """`function(solver, *arrays, **static)`, compiled."""
+        if function not in self.compiled:
+            unflatten = self.structure.unflatten
+
+            def flat(leaves: list[Array], *arrays: Tree, **static: Any) -> Result:
+                return function(unflatten(leaves), *arrays, **static)
+
+            self.compiled[function] = jax.jit(flat, static_argnames=tuple(static))
+        result: Result = self.compiled[function](jax.tree.leaves(solver), *arrays, **static)
+        return result
 
 
-# A plan keeps its cost alive, with any arrays that the cost closes over, so few are kept.
+# A program keeps its cost alive, with any arrays that the cost closes over, so few are kept.
 program_for = lru_cache(maxsize=32)(Program)
 
 
 def in_stretches(
-    program: Program, inputs: Inputs, state: State, limit: int, past: Descent | None, progress: bool
+    program: Program,
+    solver: GradientDescent,
+    state: State,
+    past: Descent | None,
+    *,
+    limit: int,
+    every: int | None,
+    concludes: bool,
+    progress: bool,
 ) -> Descent | None:
     """Run from Python, keeping histories on the host. Return None if the run proves traced."""
-    plan, every = program.plan, program.plan.record_every
-    leaves = jax.tree.leaves((state.point.theta, inputs.data, inputs.shared))
-    work = (state.steps.sharding, [getattr(leaf, "shape", ()) for leaf in leaves])
-    pace = program.pace[1] if program.pace[0] == work else 1
-    # A line search may suddenly need many times more evaluations for each step.
-    seconds = STRETCH_SECONDS / (5 if _searches(state) else 1)
-    size = 2**11 if plan.stops_early or limit <= 2**12 else 2**17
-    if every:  # keep a stretch's path to about a million numbers
-        width = sum(leaf.size for leaf in jax.tree.leaves(state.point.theta))
-        size = min(size, every * max(2**20 // width, 1))
-
+    work = (state.steps.sharding, [np.shape(a) for a in jax.tree.leaves((state.theta, solver))])
+    if program.pace.work != work:
+        program.pace = Pace(work)
+    seconds = SEARCH_SECONDS if searches(state) else STRETCH_SECONDS
+    size = SHORT if solver.stops_early or limit <= 2 * SHORT else LONG
     steps = int(past.steps) if past else 0
-    end, code = steps + limit, RUNNING
     costs = [np.asarray(past.costs)[:steps]] if past else []
     if every:
-        paths = [_head(past.path, steps // every + 1) if past else _lone(state.point.theta, np)]
-    with _progress_bar(progress, None if plan.stops_early else end) as show:
-        while True:
-            count, began, done = min(pace, size, end - steps), time.perf_counter(), steps
-            stretch = program.advance(size, inputs, state, np.int32(count))
-            if plan.optimizer and is_traced(stretch):  # the optimizer closes over a traced value
+        width = sum(leaf.size for leaf in jax.tree.leaves(state.theta))
+        size = min(size, every * max(PATH_CELLS // width, 1))
+        start = jax.tree.map(lambda a: np.asarray(a)[None], state.theta)
+        paths = [_head(past.path, steps // every + 1) if past else start]
+
+    with _progress_bar(progress, None if solver.stops_early else steps + limit) as show:
+        for count in program.pace.stretches(limit, size, seconds):
+            stretch = program(
+                loop.advance, solver, state, np.int32(count), size=size, record_every=every
+            )
+            if solver.optimizer and is_traced(stretch):  # the optimizer closes over a traced value
                 return None
-            state = stretch.state
-            steps, code = int(np.asarray(state.steps)), int(np.asarray(state.code))
+            state, done = stretch.state, steps
+            steps, status = int(np.asarray(state.steps)), int(np.asarray(state.status))
             taken = np.asarray(stretch.costs)[: steps - done + 1]
+            costs.append(taken[:-1])
             if every:
                 paths.append(_head(stretch.path, steps // every - done // every))
-            rate = max(steps - done, 1) / (time.perf_counter() - began)
-            pace = max(int(rate * seconds), 1)
             show(steps, taken[-1])
-            if code != RUNNING or steps == end:
+            if status != RUNNING:
                 break
-            costs.append(taken[:-1])
-    program.pace = (work, pace)
 
-    history = np.concatenate([*costs, taken]) if costs else taken
-    if code == RUNNING and _is_concluded(plan):
-        # The test is slow to compile, so it waits until J is flat.
+    history = np.concatenate([*costs, taken[-1:]])
+    if status == RUNNING and concludes:
+        # The check is slow to compile, so it waits until J is flat.
         before, eps = history[max(steps - 1, 0)], jnp.finfo(history.dtype).eps
         if is_flat(float(history[0]), float(before), float(history[-1]), float(eps) ** 0.5):
-            code = int(program.conclude(inputs, state, before))
+            status = int(program(loop.conclude, solver, state))
     path = path_costs = None
     if every:
         path = jax.tree.map(lambda *parts: np.concatenate(parts), *paths)
-        full = program.path_costs(inputs, path) if plan.batch_size else history[::every]
+        full = program(loop.path_costs, solver, path) if solver.batch_size else history[::every]
         path_costs = np.array(full)
-    return Descent(state.point.theta, history, path, path_costs, steps, code, state, every)
-
-
-def _is_concluded(plan: Plan) -> bool:
-    """Whether the run is tested for a minimum once, at its end."""
-    return plan.tests_minimum and not plan.stops_early and not plan.batch_size
+    return Descent(state.theta, history, path, path_costs, steps, status, state, every)
 
 
 def _head(path: Tree, rows: int) -> Tree:
     return jax.tree.map(lambda a: np.asarray(a)[:rows].copy(), path)
-
-
-def _lone(theta: Tree, xp: Any) -> Tree:
-    return jax.tree.map(lambda a: xp.asarray(a)[None], theta)
 
 
 @contextmanager
@@ -121,60 +149,49 @@ def _progress_bar(shown: bool, total: int | None) -> Iterator[Callable[[int, flo
         )
 
 
-def _whole(plan: Plan, limit: int, inputs: Inputs, first: State, past: Descent | None) -> Descent:
-    """Run as one traced program, with histories padded to the step limit."""
-    state, new_costs, new_path = loop.advance(plan, limit, inputs, first, limit)
-    costs = new_costs[: limit + 1]
+def whole(
+    solver: GradientDescent,
+    first: State,
+    past: Descent | None,
+    *,
+    limit: int,
+    every: int | None,
+    concludes: bool,
+    history: bool,
+) -> Descent:
+    """Run as one traced program, with any histories padded to the step limit."""
+    state, costs, new_path = loop.advance(solver, first, limit, limit if history else 0, every)
+    status = loop.conclude(*lax.stop_gradient((solver, state))) if concludes else state.status
+    if not history:
+        return Descent(state.theta, None, None, None, state.steps, status, state, None)
+    costs = costs[: limit + 1]
     if past:
         costs = _continued(past.costs, costs, first.steps, len(past.costs) + limit)
-    last = state.steps if plan.stops_early else first.steps + limit
+    last = state.steps if solver.stops_early else first.steps + limit
     costs = _padded(costs, last + 1)
-    if _is_concluded(plan):
-        before = costs[jnp.maximum(last - 1, 0)]
-        state = state._replace(
-            code=loop.conclude(plan, *lax.stop_gradient((inputs, state, before)))
-        )
     path = path_costs = None
-    if every := plan.record_every:
+    if every:
         rows, row = len(costs[::every]), first.steps // every + 1
-        old_path = past.path if past else _lone(first.point.theta, jnp)
+        old_path = past.path if past else jax.tree.map(lambda a: a[None], first.theta)
         path = jax.tree.map(lambda old, new: _continued(old, new, row, rows), old_path, new_path)
-        path_costs = loop.path_costs(plan, inputs, path) if plan.batch_size else costs[::every]
+        path_costs = loop.path_costs(solver, path) if solver.batch_size else costs[::every]
         path, path_costs = jax.tree.map(lambda a: _padded(a, last // every + 1), (path, path_costs))
-    result = Descent(
-        state.point.theta, costs, path, path_costs, state.steps, state.code, state, every
-    )
-    if plan.stops_early or _searches(state):
-        return _without_derivative(result)
-    return result
+    return Descent(state.theta, costs, path, path_costs, state.steps, status, state, every)
 
 
-def _continued(old: jax.Array, new: jax.Array, at: jax.Array, rows: int) -> jax.Array:
+def _continued(old: Array, new: Array, at: Array, rows: int) -> Array:
     """The first `rows` rows of old[:at] followed by `new`, for a traced `at`."""
     return lax.dynamic_update_slice_in_dim(jnp.concatenate([old, new]), new, at, 0)[:rows]
 
 
-def _padded(history: jax.Array, rows: jax.Array) -> jax.Array:
+def _padded(history: Array, rows: Array) -> Array:
     return jnp.where(lax.broadcasted_iota(rows.dtype, history.shape, 0) < rows, history, jnp.nan)
 
 
-def _searches(state: State) -> bool:
-    if state.point.optimizer_state is None:
+def searches(state: State) -> bool:
+    """Whether the optimizer has a line search. A plain descent does not import Optax."""
+    if state.optimizer_state is None:
         return False
     from gdjax.core.line_search import has_line_search
 
-    return has_line_search(state.point.optimizer_state)
-
-
-@jax.custom_jvp
-def _without_derivative(result: Descent) -> Descent:
-    return result
-
-
-@_without_derivative.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    # The derivative of the steps taken is not that of the minimiser, however near θ has come.
-    raise DataError(
-        "a descent that stops early or uses a line search cannot be differentiated: "
-        "give `steps` without `tol`, and a learning_rate or an optimizer with no line search"
-    )
+    return has_line_search(state.optimizer_state)

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from gdjax.core.step import Tree
+from gdjax.arrays import Tree
 
 _SEARCH_STATES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 _zoom = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
@@ -39,24 +39,24 @@ def _update(
     value_fn: Callable[[Tree], Array],
     **unused: Tree,
 ) -> tuple[Tree, SteepestState]:
-    """Search along −J′. Optax sees J in units of its slope, so the scale of J does not matter."""
+    """Search along −J′. Optax sees J in units of J′, so the scale of J does not matter."""
     vector, unflatten = ravel_pytree(theta)
     grad = ravel_pytree(updates)[0]
     limits = jnp.finfo(vector.dtype)
     unit, last_unit = (jnp.maximum(jnp.max(abs(g)), limits.tiny) for g in (grad, last.grad))
-    slope, last_slope = grad / unit, last.grad / last_unit
+    direction, last_direction = grad / unit, last.grad / last_unit
 
     # First try the rate that would have been best for the last step (Barzilai and Borwein).
-    change = last_slope - grad / last_unit
-    stretch = jnp.sum(last_slope * change) / jnp.sum(change**2) * (unit / last_unit)
-    length = last.length * jnp.where((stretch > 0) & (stretch < jnp.inf), stretch, 1)
+    change = last_direction - grad / last_unit
+    growth = jnp.sum(last_direction * change) / jnp.sum(change**2) * (unit / last_unit)
+    length = last.length * jnp.where((growth > 0) & (growth < jnp.inf), growth, 1)
     length = jnp.maximum(length, limits.eps * jnp.max(abs(vector)))
     move, search = _zoom.update(
-        -length * slope,
+        -length * direction,
         last.search,
         vector,
         value=(value / unit).astype(vector.dtype),
-        grad=slope,
+        grad=direction,
         value_fn=lambda trial: (value_fn(unflatten(trial)) / unit).astype(vector.dtype),
     )
     # A search that fails may offer a step uphill, or none. Stay, and try a shorter one next.

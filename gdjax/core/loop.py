@@ -1,25 +1,19 @@
-"""The one loop that drives `step`, and the verdict on the steps that it took."""
+"""The compiled loop of a descent, which keeps its history and reviews its steps in blocks."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.core import convergence
-from gdjax.core.outcome import CONVERGED, DIVERGED, RUNNING
-from gdjax.core.solver import any_in_batch
-from gdjax.core.step import Inputs, Plan, Point, Tree, evaluate, first_point, objective, step
+from gdjax.arrays import Tree
+from gdjax.core.gradient_descent import BLOCK, GradientDescent, State, check_interval
+from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING, any_in_batch
 
-BLOCK = 32  # the most steps between two checks for a minimum
+SAME_COST = 16  # ε: two compilations of one cost may sum in different orders
 
-
-class State(NamedTuple):
-    point: Point
-    watch: Any  # a convergence.Watch, if the run is tested for a minimum
-    ceiling: Array
-    steps: Array
-    code: Array
+Carry = TypeVar("Carry")
 
 
 class Stretch(NamedTuple):
@@ -30,153 +24,114 @@ class Stretch(NamedTuple):
     path: Tree  # θ at each later multiple of record_every
 
 
-def start(plan: Plan, inputs: Inputs, theta0: Tree, key: Any) -> State:
-    return _state_at(plan, inputs, first_point(plan, inputs, theta0, key), jnp.int32(0))
-
-
-def restart(plan: Plan, inputs: Inputs, old: State) -> State:
-    """Take up an earlier run exactly where it was, unless its cost or data has changed."""
-    new = _state_at(plan, inputs, evaluate(plan, inputs, old.point, old.steps), old.steps)
-    rounding = 16 * jnp.finfo(new.point.cost.dtype).eps * abs(old.point.cost)
-    same = abs(new.point.cost - old.point.cost) <= rounding
-    # Keep the old values to the last bit, with the derivatives of the new.
-    cost, grad = jax.tree.map(
-        lambda was, now: lax.stop_gradient(was) + (now - lax.stop_gradient(now)),
-        (old.point.cost, old.point.grad),
-        (new.point.cost, new.point.grad),
-    )
-    kept: State = _choose(same, old._replace(point=old.point._replace(cost=cost, grad=grad)), new)
-    return kept._replace(code=jnp.where(old.code == DIVERGED, old.code, new.code))
-
-
-def _state_at(plan: Plan, inputs: Inputs, point: Point, steps: Array) -> State:
-    watch = convergence.first_watch(point) if plan.tests_minimum else None
-    code = jnp.int32(DIVERGED) * ~jnp.isfinite(point.cost)
-    return State(point, watch, convergence.ceiling(plan, inputs, point), steps, code)
-
-
-def advance(plan: Plan, size: int, inputs: Inputs, state: State, count: Any) -> Stretch:
-    """Take `count` ≤ `size` steps, or fewer if the run stops early.
+def advance(
+    solver: GradientDescent, state: State, count: int | Array, size: int, record_every: int | None
+) -> Stretch:
+    """Take `count` steps, or fewer if the run stops early, with room for the history of `size`.
 
     With a Python integer for `count` and no early stop, this is one differentiable `lax.scan`.
+    With a `size` of 0, no history is kept.
     """
-    first = state.steps
-    rows = size // plan.record_every + 2 if plan.record_every else 0
-    path = jax.tree.map(lambda a: jnp.zeros((rows, *a.shape), a.dtype), state.point.theta)
+    first, path = state.steps, None
+    if record_every:
+        rows = size // record_every + 2
+        path = jax.tree.map(lambda a: jnp.zeros((rows, *a.shape), a.dtype), state.theta)
 
-    def block(state: State, path: Tree, k: Array, count: Any, size: int) -> Stretch:
-        """Bare steps from step k, then one verdict on them all."""
+    def update(i: Array, stretch: Stretch) -> Stretch:
+        state, path = solver.update(stretch.state), stretch.path
+        if record_every:
+            # A row is overwritten until its own step comes, which needs no branch.
+            row = stretch.state.steps // record_every - first // record_every
+            path = jax.tree.map(lambda rows, a: _put(rows, a, row), path, state.theta)
+        return Stretch(state, _put(stretch.costs, state.cost, i + 1), path)
 
-        def body(i: Array, carry: tuple[Point, Array, Tree]) -> tuple[Point, Array, Tree]:
-            point, costs, path = carry
-            now = (k + i).astype(k.dtype)
-            point = step(plan, inputs, point, now)
-            if every := plan.record_every:
-                # A row is overwritten until its own step comes, which needs no branch.
-                row = now // every - first // every
-                path = jax.tree.map(lambda rows, a: _put(rows, a, row), path, point.theta)
-            return point, _put(costs, point.cost, i + 1), path
+    def block(old: State, path: Tree, count: int | Array, size: int) -> Stretch:
+        def body(i: Array, stretch: Stretch) -> Stretch:
+            # Counting from i spares the loop a second counter.
+            state = stretch.state._replace(steps=old.steps + jnp.int32(i))
+            return update(i, stretch._replace(state=state))
 
-        point, costs, path = _repeat(count, body, (state.point, _blank(state, size), path))
-        return Stretch(_judge(plan, inputs, state, point, costs, k, count), costs, path)
+        new, costs, path = _repeat(count, body, Stretch(old, _blank(old.cost, size), path))
+        new = new._replace(steps=old.steps + count)
+        return Stretch(solver.review(old, new, costs), costs, path)
 
-    path = path if rows else None
-    if not plan.stops_early:
-        return block(state, path, first, count, size)
+    if size and not solver.stops_early:
+        return block(state, path, count, size)
 
     def unfinished(carry: tuple[Array, Stretch]) -> Array:
         done, stretch = carry
-        return jnp.logical_and(done < count, any_in_batch(stretch.state.code == RUNNING))
+        return jnp.logical_and(
+            done < count, any_in_batch(solver.terminate(stretch.state) == RUNNING)
+        )
 
     def next_block(carry: tuple[Array, Stretch]) -> tuple[Array, Stretch]:
         done, (state, costs, path) = carry
-        k = first + done
-        length = 1 if plan.until else jnp.minimum(_gap(k) - k % _gap(k), count - done)
-        new = block(state, path, k, length, 1 if plan.until else BLOCK)
-        # Under vmap, members that have stopped wait unchanged for the others.
-        state = _choose(state.code == RUNNING, new.state, state)
-        costs = lax.dynamic_update_slice(costs, new.costs[1:], (done + 1,))
+        # Under vmap, one step count for all members lets them share their batches and indexing.
+        steps = first + done
+        to_check = check_interval(steps) - steps % check_interval(steps)
+        length = 1 if solver.until else jnp.minimum(to_check, count - done)
+        new = block(state._replace(steps=steps), path, length, 1 if solver.until else BLOCK)
+        # Members that have stopped wait unchanged for the others.
+        state = _choose(solver.terminate(state) == RUNNING, new.state, state)
+        if size:
+            costs = lax.dynamic_update_slice(costs, new.costs[1:], (done + 1,))
         return done + length, Stretch(state, costs, new.path)
 
-    stretch = Stretch(state, _blank(state, size + BLOCK), path)
+    stretch = Stretch(state, _blank(state.cost, size + BLOCK), path)
     return lax.while_loop(unfinished, next_block, (jnp.int32(0), stretch))[1]
 
 
-def _repeat(count: Any, body: Any, carry: Any) -> Any:
+def _repeat(count: int | Array, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
     """`lax.fori_loop`, which is a scan if `count` is a Python integer."""
-    if isinstance(count, int):
-        return body(0, carry) if count == 1 else lax.fori_loop(0, count, body, carry)
-    done = jnp.zeros_like(count)
-    if jax.default_backend() != "cpu":
+    if isinstance(count, int) and count == 1:
+        return body(jnp.int32(0), carry)
+    done: int | Array = 0
+    if not isinstance(count, int) and jax.default_backend() != "cpu":
         # An accelerator waits for the host at every turn of a loop of unknown length.
-        def whole_block(j: Array, carry: Any) -> Any:
-            return lax.fori_loop(0, BLOCK, lambda i, carry: body(j * BLOCK + i, carry), carry)
+        def whole_block(j: Array, carry: Carry) -> Carry:
+            return _repeat(BLOCK, lambda i, carry: body(j * BLOCK + i, carry), carry)
 
-        carry, done = lax.fori_loop(done, count // BLOCK, whole_block, carry), count - count % BLOCK
-    return lax.fori_loop(done, count, body, carry)
-
-
-def _judge(
-    plan: Plan, inputs: Inputs, old: State, point: Point, costs: Array, k: Array, count: Any
-) -> State:
-    """The state after the `count` steps from step k, which had these costs and reached `point`."""
-    numbers = jnp.arange(1, len(costs), dtype=k.dtype)
-    bad = convergence.diverging(costs[:-1], costs[1:], old.ceiling)
-    seen = jnp.min(jnp.where(bad, numbers, len(costs)), initial=len(costs))
-    diverged = (seen <= count) | (old.code == DIVERGED)
-    for leaf in jax.tree.leaves(point.theta):
-        diverged |= ~jnp.all(jnp.isfinite(leaf))
-    steps = jnp.where(old.code == DIVERGED, old.steps, k + jnp.minimum(seen, count))
-
-    converged, watch = jnp.bool(False), old.watch
-    if plan.until:
-        converged = plan.until(point.theta, point.grad, costs[0], costs[1], *inputs.shared)
-    elif plan.stops_early:
-        # Checks fall on the same steps however the run is cut into stretches or resumed.
-        due = _is_due(plan, inputs, k + count)
-        converged, checked = lax.cond(
-            any_in_batch(due),
-            lambda: convergence.check(plan, inputs, point, old.watch, k + count, costs[count - 1]),
-            lambda: (jnp.bool(False), old.watch),
-        )
-        converged, watch = converged & due, _choose(due, checked, watch)
-    code = jnp.where(diverged, DIVERGED, jnp.where(converged, CONVERGED, RUNNING))
-    return State(point, watch, old.ceiling, steps, code.astype(old.code.dtype))
+        carry = lax.fori_loop(0, count // BLOCK, whole_block, carry)
+        done = count - count % BLOCK
+    last: Carry = lax.fori_loop(done, count, body, carry)
+    return last
 
 
-def _gap(k: Array) -> Array:
-    """The steps between checks near step k: a power of two up to BLOCK, and at most k / 8."""
-    return jnp.minimum(1 << (31 - lax.clz(jnp.maximum(k // 8, 1))), BLOCK)
+def restart(solver: GradientDescent, old: State) -> State:
+    """Take up an earlier run exactly where it was, unless its cost or data has changed."""
+    new = solver.state_at(old.theta, old.steps, old.optimizer_state, old.round_keys)
+    same = abs(new.cost - old.cost) <= SAME_COST * jnp.finfo(new.cost.dtype).eps * abs(old.cost)
+    # Keep the old values to the last bit, with the derivatives of the new.
+    cost, grad = jax.tree.map(
+        lambda was, now: lax.stop_gradient(was) + (now - lax.stop_gradient(now)),
+        (old.cost, old.grad),
+        (new.cost, new.grad),
+    )
+    kept = _choose(same, old._replace(cost=cost, grad=grad), new)
+    return kept._replace(status=jnp.where(old.status == DIVERGED, old.status, new.status))
 
 
-def _is_due(plan: Plan, inputs: Inputs, k: Array) -> Array:
-    """Whether step k has a check. A check reads all the data, so batches get one an epoch."""
-    due = k % _gap(k) == 0
-    if plan.batch_size:
-        due &= k % (inputs.rows // plan.batch_size) < _gap(k)
-    return due
+def conclude(solver: GradientDescent, state: State) -> Array:
+    """The status of a run of fixed length, after one check for a minimum at its end."""
+    found, _ = solver.check_minimum(state)
+    return jnp.where(found & (state.status == RUNNING), CONVERGED, state.status)
 
 
-def conclude(plan: Plan, inputs: Inputs, state: State, before: Array) -> Array:
-    """The status at the end of a run of fixed length, whose last step began at J = `before`."""
-    found, _ = convergence.check(plan, inputs, state.point, state.watch, state.steps, before)
-    return jnp.where(found & (state.code == RUNNING), CONVERGED, state.code)
-
-
-def path_costs(plan: Plan, inputs: Inputs, path: Tree) -> Array:
+def path_costs(solver: GradientDescent, path: Tree) -> Array:
     """J on all the data at each θ of a path."""
-    costs: Array = lax.map(objective(plan, inputs), path)
+    costs: Array = lax.map(solver.objective, path)
     return costs
 
 
-def _blank(state: State, size: int) -> Array:
-    cost = state.point.cost
-    return jnp.concatenate([cost[None], jnp.full(size, jnp.nan, cost.dtype)])
+def _blank(first: Array, size: int) -> Array:
+    return jnp.concatenate([first[None], jnp.full(size, jnp.nan, first.dtype)])
 
 
-def _put(rows: Array, row: Array, index: Any) -> Any:
-    return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
+def _put(rows: Array, row: Array, index: Array) -> Array:
+    new: Array = lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
+    return new
 
 
-def _choose(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: lax.select(flag, a, b), chosen, otherwise)
+def _choose(flag: Array, chosen: State, otherwise: State) -> State:
+    state: State = jax.tree.map(lambda a, b: lax.select(flag, a, b), chosen, otherwise)
+    return state

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from gdjax.core.step import Tree
+from gdjax.arrays import Tree
+from gdjax.core.gradient_descent import State
+from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING, STATUSES
 from gdjax.errors import DataError
-
-NAMES = ("step limit", "converged", "diverged")
-RUNNING, CONVERGED, DIVERGED = range(3)  # a run that ends still running has met its step limit
 
 
 def is_traced(tree: Tree) -> bool:
@@ -28,9 +27,9 @@ class Status:
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, str):
-            if other not in NAMES:
-                raise DataError(f"a status is one of {NAMES}, not {other!r}")
-            return self.code == NAMES.index(other)
+            if other not in STATUSES:
+                raise DataError(f"a status is one of {STATUSES}, not {other!r}")
+            return self.code == STATUSES.index(other)
         return self.code == (other.code if isinstance(other, Status) else other)
 
     def __ne__(self, other: object) -> Any:
@@ -46,14 +45,14 @@ class Status:
         return len(self.code)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(np.take(NAMES, np.asarray(self.code)), dtype)
+        return np.asarray(np.take(STATUSES, np.asarray(self.code)), dtype)
 
     def __str__(self) -> str:
         return repr(self) if is_traced(self.code) else str(np.asarray(self))
 
 
 def _status(code: Any) -> str | Status:
-    return Status(code) if isinstance(code, jax.core.Tracer) or np.ndim(code) else NAMES[code]
+    return Status(code) if isinstance(code, jax.core.Tracer) or np.ndim(code) else STATUSES[code]
 
 
 @jax.tree_util.register_dataclass
@@ -64,23 +63,28 @@ class Descent:
     Traced histories have room for the step limit, and hold NaN where no step was taken.
     """
 
-    CONVERGED: ClassVar[str] = NAMES[CONVERGED]
-    STEP_LIMIT: ClassVar[str] = NAMES[RUNNING]
-    DIVERGED: ClassVar[str] = NAMES[DIVERGED]
+    CONVERGED: ClassVar[str] = STATUSES[CONVERGED]
+    STEP_LIMIT: ClassVar[str] = STATUSES[RUNNING]
+    DIVERGED: ClassVar[str] = STATUSES[DIVERGED]
 
     theta: Tree  # like theta0
     costs: Any  # (steps + 1,), J after 0, 1, … steps; on a batch, if there are batches
     path: Tree  # θ after 0, record_every, … steps, stacked on a new first axis; or None
     path_costs: Any  # J on all the data at each θ of the path; or None
     steps: Any
-    code: Any  # the status, as an index into NAMES
-    state: Tree  # what `resume` continues from
+    code: Any  # the status, as an index into STATUSES
+    state: State  # what `resume` continues from
     record_every: int | None = field(metadata={"static": True})
 
     @property
     def status(self) -> str | Status:
         """One of "converged", "step limit" and "diverged"."""
         return _status(self.code)
+
+    @property
+    def cost(self) -> jax.Array:
+        """J at `theta`; on a batch, if there are batches."""
+        return self.state.cost
 
     @property
     def converged(self) -> Any:

@@ -9,12 +9,12 @@ from jax import Array, lax
 ROUNDS = 8
 
 
-def draw_salts(key: Array) -> Array:
+def round_keys(key: Array) -> Array:
     """The random numbers that fix the order of every epoch."""
     return jax.random.bits(key, (ROUNDS,), jnp.uint32)
 
 
-def batch(salts: Array, rows: int, size: int, k: Array) -> Array:
+def batch(keys: Array, rows: int, size: int, k: Array) -> Array:
     """The rows of batch k. An epoch is ⌊rows / size⌋ batches from a fresh permutation.
 
     The permutation is computed only where it is read. A Feistel network permutes the cells of a
@@ -22,13 +22,13 @@ def batch(salts: Array, rows: int, size: int, k: Array) -> Array:
     """
     epoch, place = jnp.divmod(k.astype(jnp.uint32), rows // size)
     side = math.isqrt(rows - 1) // 2 * 2 + 2  # an odd side would give only even permutations
-    salts = _hash(salts + epoch)
+    keys = _hash(keys + epoch)
 
     def permute(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         cells, pending = carry
         left, right = jnp.divmod(cells, side)
-        for salt in salts:
-            left, right = right, (left + (_hash(right ^ salt) >> 1)) % side
+        for key in keys:
+            left, right = right, (left + (_hash(right ^ key) >> 1)) % side
         cells = jnp.where(pending, left * side + right, cells)
         return cells, cells >= rows
 

@@ -1,5 +1,7 @@
-"""Textbook runs at many learning rates, side by side in one compiled `vmap`."""
+"""Gradient descent at many learning rates, side by side in one compiled `vmap`."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,126 +10,173 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gdjax.arrays import EPS, matmul
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import EPS, Bools, Floats, Ints, matmul
 from gdjax.core import loop
-from gdjax.core.arguments import batch_rows, random_key
-from gdjax.core.outcome import DIVERGED, RUNNING
-from gdjax.core.step import Inputs, Plan, objective
+from gdjax.core.arguments import arrays, batch_rows, random_key
+from gdjax.core.drivers import Pace
+from gdjax.core.gradient_descent import GradientDescent, State
+from gdjax.core.solver import DIVERGED, RUNNING
 from gdjax.solvers.gradient_descent import Rules, Textbook
 
-STRETCH_CELLS = 2**17  # of θ's history, over all lanes, that are held at once
-FREE_ROWS = 2**24  # that a lane may read only to measure its excess
+STRETCH_CELLS = 2**17  # of θ's history, over all runs, that are held at once
+FREE_ROWS = 2**24  # that a run may read only to measure its excess
+
+MakeOptimizer = Callable[[Any], Any]  # from a rate to an Optax transformation
 
 
-class Lanes(NamedTuple):
+class Runs(NamedTuple):
     """Each array has a first axis of rates. A run that has stopped keeps its last values."""
 
-    thetas: Array  # (p, k)
-    costs: Array  # (steps + 1,)
-    excess: Array  # (steps + 1,)
-    paths: Array | None  # (steps // record_every + 1, p, k)
-    steps: Array
-    diverged: Array
+    thetas: Floats  # (p, k)
+    costs: Floats  # (steps + 1,)
+    excess: Floats  # (steps + 1,)
+    paths: Floats | None  # (steps // record_every + 1, p, k)
+    steps: Ints
+    diverged: Bools
 
 
-class _Bowl(NamedTuple):
+class _QuadraticModel(NamedTuple):
     """The squared cost around its minimum θ*."""
 
-    rows: Array  # R, (r, p), where RᵀR is the Hessian without the penalties
-    pull: Array  # −J′(θ*) without the l1 term, which is that term's subgradient, (p, k)
+    rows: Floats  # R, (r, p), where RᵀR is the Hessian without the penalties
+    subgradient: Floats  # −J′(θ*) without the l1 term, which is that term's subgradient, (p, k)
 
     @staticmethod
-    def of(textbook: Textbook, best: Array) -> "_Bowl":
+    def of(textbook: Textbook, best: Floats) -> "_QuadraticModel":
         """`best` is the minimum without penalties, in the frame."""
         minimum, rules = textbook.minimum, textbook.rules
         gap = (best - minimum.course[-1].z) * minimum.design.targets.scale
-        pull = (textbook.columns.T @ gap).clip(-rules.l1, rules.l1)
-        return _Bowl(textbook.columns, np.where(rules.goal, rules.l1 * np.sign(rules.goal), pull))
+        subgradient = (textbook.columns.T @ gap).clip(-rules.l1, rules.l1)
+        return _QuadraticModel(
+            textbook.columns, np.where(rules.goal, rules.l1 * np.sign(rules.goal), subgradient)
+        )
 
-    def excess(self, rules: Rules, theta: Array) -> Array:
+    def excess(self, rules: Rules, theta: jax.Array) -> jax.Array:
         """J(θ) − J(θ*), as a sum of terms that are never negative, so that nothing cancels."""
         gap = theta - rules.goal
         squares = jnp.sum(matmul(self.rows, gap) ** 2) + jnp.sum(rules.l2 * gap**2)
-        return squares / 2 + jnp.sum(abs(theta) * (rules.l1 - self.pull * jnp.sign(theta)))
+        return squares / 2 + jnp.sum(abs(theta) * (rules.l1 - self.subgradient * jnp.sign(theta)))
 
 
-class _Schedule(NamedTuple):
-    steps: int
-    stretch: int  # steps between two looks at the path
-    record_every: int | None
-    optimizer: Any  # a function from a rate to an Optax transformation, or None
-
-
-def run_lanes(textbook: Textbook, rates: Array, steps: int, optimizer: Any) -> Lanes:
+def run_rates(textbook: Textbook, rates: Floats, steps: int, make: MakeOptimizer | None) -> Runs:
+    """Run in timed stretches, whose paths are measured and then dropped unless asked for."""
     options, minimum, start = textbook.options, textbook.minimum, textbook.start
-    bowl = _Bowl.of(textbook, minimum.table.best.z) if minimum.table else None
-    batch, until, tol = batch_rows(options.batch_size, textbook.data), textbook.until, textbook.tol
-    every = 1
-    if batch and not bowl:  # each measurement reads every row
-        affordable = 1 + minimum.rows * steps // max(FREE_ROWS, 4 * batch * steps)
-        every = options.record_every or affordable
-    stretch = every * max(1, min(steps, STRETCH_CELLS // (len(rates) * start.size)) // every)
-    stops, tests = options.tol is not None, tol is not None
-    plan = Plan(textbook.objective, None, batch, every, stops, tests, until, textbook.prox)
-    schedule = _Schedule(steps, stretch, options.record_every, optimizer)
+    model = _QuadraticModel.of(textbook, minimum.table.best.z) if minimum.table else None
+    batch, record_every = batch_rows(options.batch_size, textbook.data), options.record_every
+    every = 1  # steps between two measurements
+    if batch and not model:  # each measurement reads every row
+        every = record_every or 1 + minimum.rows * steps // max(FREE_ROWS, 4 * batch * steps)
+    size = every * max(1, min(steps, STRETCH_CELLS // (len(rates) * start.size)) // every)
+    costs, measured = np.full((2, len(rates), steps + 1), np.nan)
+    paths = (
+        np.empty((len(rates), steps // record_every + 1, *start.shape)) if record_every else None
+    )
+
     with textbook.context():
+        solver = GradientDescent(
+            textbook.objective,
+            arrays("data", textbook.data),
+            (textbook.rules,),
+            tol=textbook.tol,
+            batch_size=batch,
+            prox=textbook.prox,
+            until=textbook.until,
+            stops_early=options.tol is not None,
+        )
         key = random_key(options.seed) if batch else None
-        inputs = Inputs(textbook.data, (textbook.rules,), None, tol)
-        lanes = jax.tree.map(np.array, _lanes(plan, schedule, inputs, start, key, bowl, rates))
+        states, measured[:, 0] = _start(rates, solver, make, model, start, key)
+        costs[:, 0], done = states.cost, 0
+        if paths is not None:
+            paths[:, 0] = start
+        for count in Pace().stretches(steps, size):
+            stretch, values, last = _advance(
+                rates, states, solver, make, model, done, count, size, every
+            )
+            states, rows = stretch.state, np.arange(done // every + 1, (done + count) // every + 1)
+            costs[:, done + 1 : done + count + 1] = np.asarray(stretch.costs)[:, 1 : count + 1]
+            measured[:, rows * every] = np.asarray(values)[:, : len(rows)]
+            if paths is not None and record_every:
+                kept = np.flatnonzero(rows * every % record_every == 0)
+                paths[:, rows[kept] * every // record_every] = np.asarray(stretch.path)[:, kept]
+            done += count
+            if solver.stops_early and RUNNING not in np.asarray(states.status):
+                break
 
-    for history in (lanes.costs, lanes.excess)[: 2 if every == 1 else 1]:
-        history[np.isnan(history)] = np.inf
-    if not bowl:  # so far, J itself
-        least = np.nanmin(lanes.excess, initial=minimum.costs[-1])
-        np.maximum(lanes.excess - least, EPS * abs(least), out=lanes.excess)
-    return Lanes(*lanes)
+    thetas = np.array(states.theta)
+    taken = np.array(states.steps, np.intp) if solver.stops_early else np.full(len(rates), steps)
+    after = np.arange(steps + 1) >= taken[:, None]
+    np.copyto(costs, np.asarray(states.cost)[:, None], where=after)
+    np.copyto(measured, np.asarray(last)[:, None], where=after)
+    if paths is not None:
+        np.copyto(paths, thetas[:, None], where=after[:, ::record_every, None, None])
+    costs[np.isnan(costs)] = np.inf
+    if every == 1:
+        measured[np.isnan(measured)] = np.inf
+    if not model:  # so far, J itself
+        least = np.nanmin(measured, initial=minimum.costs[-1])
+        measured = np.maximum(measured - least, EPS * abs(least))
+    return Runs(thetas, costs, measured, paths, taken, np.asarray(states.status) == DIVERGED)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-@partial(jax.vmap, in_axes=(None, None, None, None, None, None, 0))
-def _lanes(
-    plan: Plan,
-    schedule: _Schedule,
-    inputs: Inputs,
-    start: Array,
-    key: Any,
-    bowl: _Bowl | None,
-    rate: Array,
-) -> Lanes:
-    """One run, in stretches whose paths are measured and dropped."""
-    steps, size, record_every, optimizer = schedule
-    every = plan.record_every or 1
-    inputs = inputs._replace(learning_rate=rate)
-    plan = plan._replace(optimizer=optimizer and optimizer(rate))
-    measure = partial(bowl.excess, inputs.shared[0]) if bowl else objective(plan, inputs)
+def _at_rate(
+    solver: GradientDescent, make: MakeOptimizer | None, rate: jax.Array
+) -> GradientDescent:
+    return replace(solver, learning_rate=rate, optimizer=make(rate) if make else None)
 
-    def stretch(carry: tuple[loop.State, Any], k: Array) -> tuple[Any, tuple[Array, Array]]:
-        old, kept = carry
-        # One step count for all lanes lets them share their batches and their indexing.
-        count = jnp.minimum(size, steps - k)
-        state, costs, path = loop.advance(plan, size, inputs, old._replace(steps=k), count)
-        state = state._replace(steps=jnp.where(old.code == RUNNING, state.steps, old.steps))
-        costs, path = costs[1 : size + 1], path[: size // every]
-        if record_every:
-            row, off = jnp.divmod(k + jnp.arange(every, size + 1, every), record_every)
-            kept = kept.at[jnp.where(off, len(kept), row)].set(path, mode="drop")
-        if bowl:
-            return (state, kept), (costs, jax.vmap(measure)(path))
-        return (state, kept), (costs, lax.map(measure, path) if plan.batch_size else costs)
 
-    first = loop.start(plan, inputs, start, key)
-    kept: Any = jnp.stack([start]).repeat(steps // record_every + 1, 0) if record_every else None
-    starts = jnp.arange(0, steps, size, dtype=jnp.int32)
-    (state, kept), (costs, measured) = lax.scan(stretch, (first, kept), starts)
+def _measure(solver: GradientDescent, model: _QuadraticModel | None, theta: jax.Array) -> jax.Array:
+    """J − J* for the squared loss, and otherwise J on all the rows."""
+    return model.excess(solver.shared[0], theta) if model else solver.objective(theta)
 
-    theta, last = state.point.theta, state.steps if plan.stops_early else steps
-    costs = jnp.append(first.point.cost, costs.ravel()[:steps])
-    measured = jnp.append(measure(start), measured.ravel()[: steps // every])
-    measured = jnp.full(steps + 1, jnp.nan).at[::every].set(measured)
-    before = jnp.arange(steps + 1) < last
-    if record_every:
-        kept = jnp.where(before[::record_every, None, None], kept, theta[None])
-    costs = jnp.where(before, costs, state.point.cost)
-    measured = jnp.where(before, measured, measure(theta))
-    return Lanes(theta, costs, measured, kept, jnp.asarray(last), state.code == DIVERGED)
+
+@partial(jax.jit, static_argnames="make")
+def _start(
+    rates: Floats,
+    solver: GradientDescent,
+    make: MakeOptimizer | None,
+    model: _QuadraticModel | None,
+    theta: Floats,
+    key: jax.Array | None,
+) -> tuple[State, jax.Array]:
+    states = jax.vmap(lambda rate: _at_rate(solver, make, rate).init(theta, key))(rates)
+    # All the runs share one shuffle, so that each batch is gathered once.
+    round_keys = None if states.round_keys is None else states.round_keys[0]
+    return states._replace(round_keys=round_keys), _measure(solver, model, jnp.asarray(theta))
+
+
+@partial(jax.jit, static_argnames=("make", "size", "every"))
+def _advance(
+    rates: jax.Array,
+    states: State,
+    solver: GradientDescent,
+    make: MakeOptimizer | None,
+    model: _QuadraticModel | None,
+    done: int,
+    count: int,
+    size: int,
+    every: int,
+) -> tuple[loop.Stretch, jax.Array, jax.Array]:
+    """`count` more steps of each run, with the measure at each θ of its path and at its last."""
+    measure = partial(_measure, solver, model)
+
+    def one_run(rate: jax.Array, old: State) -> tuple[loop.Stretch, jax.Array, jax.Array]:
+        first = old._replace(steps=jnp.int32(done), round_keys=states.round_keys)
+        new, costs, path = loop.advance(
+            _at_rate(solver, make, rate), first, jnp.int32(count), size, every
+        )
+        steps = jnp.where(old.status == RUNNING, new.steps, old.steps)
+        if model:
+            values = jax.vmap(measure)(path)
+        elif solver.batch_size:
+            rows = (done + count) // every - done // every
+            values = lax.fori_loop(
+                0, rows, lambda i, values: values.at[i].set(measure(path[i])), jnp.zeros(len(path))
+            )
+        else:
+            values = costs[1:]
+        new = new._replace(steps=steps, round_keys=None)
+        return loop.Stretch(new, costs, path), values, measure(new.theta)
+
+    stretch, values, last = jax.vmap(one_run)(rates, states._replace(round_keys=None))
+    state = stretch.state._replace(round_keys=states.round_keys)
+    return stretch._replace(state=state), values, last

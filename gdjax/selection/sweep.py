@@ -13,7 +13,7 @@ from gdjax.errors import DataError
 from gdjax.model.options import Options, listed
 from gdjax.model.problem import find_minimum, has_target_axis, opened
 from gdjax.model.result import Floats
-from gdjax.selection.runs import run_lanes
+from gdjax.selection.runs import run_rates
 from gdjax.solvers.gradient_descent import Textbook
 
 MAX_HISTORY = 2**27  # rates × steps
@@ -104,18 +104,18 @@ def sweep(
     with opened(X, y, chosen) as (dataset, terms):
         minimum = find_minimum(dataset, terms, chosen)
         textbook = Textbook(dataset, minimum, chosen)
-        lanes = run_lanes(textbook, rates, int(steps), optimizer)
+        runs = run_rates(textbook, rates, int(steps), optimizer)
         stable_rate = textbook.stable_rate if optimizer is None else math.nan
     targets = slice(None) if has_target_axis(dataset.source, y) else 0
     return Sweep(
         learning_rates=rates,
         names=terms.names(dataset.source.names)[minimum.design.first :],
-        thetas=lanes.thetas[..., targets],
-        costs=lanes.costs,
-        excess=lanes.excess,
-        paths=None if lanes.paths is None else lanes.paths[..., targets],
-        steps=lanes.steps,
-        diverged=lanes.diverged | (rates >= stable_rate),
+        thetas=runs.thetas[..., targets],
+        costs=runs.costs,
+        excess=runs.excess,
+        paths=None if runs.paths is None else runs.paths[..., targets],
+        steps=runs.steps,
+        diverged=runs.diverged | (rates >= stable_rate),
         stable_rate=stable_rate,
         least_cost=float(minimum.costs[-1]),
     )
