@@ -6,9 +6,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
@@ -261,3 +265,73 @@ def test_closing_a_prefetch_stops_its_threads_and_its_source():
     assert [next(squares) for _ in range(4)] == [0, 1, 4, 9]
     squares.close()
     assert (threading.active_count(), list(source)) == (before, [])
+
+
+GUARDS = {
+    "jax_numpy_dtype_promotion": "strict",
+    "jax_numpy_rank_promotion": "raise",
+    "jax_transfer_guard": "disallow",
+    "jax_debug_nans": True,
+    "jax_debug_infs": True,
+}
+
+
+@contextmanager
+def guards():
+    """Set for the whole process, since JAX's own context managers miss other threads."""
+    before = {name: jax.config.values[name] for name in GUARDS}
+    try:
+        for name, value in GUARDS.items():
+            jax.config.update(name, value)
+        yield
+        assert {name: jax.config.values[name] for name in GUARDS} == GUARDS
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
+def placed(place, *arrays):
+    rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
+    return arrays if place == "host" else jax.device_put(arrays, rows)
+
+
+def log_cosh(h, y):
+    return jnp.logaddexp(h - y, y - h)
+
+
+@pytest.mark.parametrize(
+    ("place", "y", "options"),
+    [
+        ("host", Y, {"degree": 2, "l1": 0.1, "l2": 0.1}),
+        ("host", Y, {"learning_rate": 0.5}),
+        ("host", Y, {"loss": log_cosh}),
+        ("host", abs(Y).round(), {"loss": "poisson", "cov": "HC3"}),
+        ("devices", Y, {"cov": np.arange(len(Y)) % 9}),
+        ("devices", Y > 0, {"loss": "logistic", "l2": 0.1}),
+    ],
+)
+def test_fits_work_under_jaxs_guards(place, y, options):
+    rows = placed(place, X, y)
+
+    def use():
+        fit = gdjax.fit(*rows, **options)
+        return fit, (fit.theta, fit.stderr, fit.predict(rows[0]), str(fit.score(*rows)))
+
+    with guards():
+        fit, found = use()
+        assert fit.verify(*rows).ok
+    np.testing.assert_equal(found, use()[1])
+
+
+@pytest.mark.parametrize("place", ["host", "devices"])
+def test_experiments_work_under_jaxs_guards(place):
+    rows = placed(place, X, Y)
+
+    def use():
+        adam = gdjax.fit(*rows, loss="huber", optimizer=optax.adam(0.1), steps=5, batch_size=50)
+        return adam.theta, gdjax.select(*rows, [1, 2]).table(), gdjax.sweep(*rows, [0.1, 9]).table()
+
+    with guards():
+        found = use()
+    np.testing.assert_equal(found, use())
+    assert found[2]["diverged"].tolist() == [False, True]

@@ -141,7 +141,8 @@ def _custom_gradient(away: Evaluation) -> Check:
         return Check("gradient", against, "inconclusive", note=note)
     _, X, y, w = oracle.rows(oracle.dataset.sample(CUSTOM_ROWS))
     loss = oracle.fit.model.loss
-    found = check_gradient(lambda theta: cost(theta, X, y[:, 0], w, loss), away.theta[:, 0])
+    with float64_on():
+        found = check_gradient(lambda theta: cost(theta, X, y[:, 0], w, loss), away.theta[:, 0])
     worst = found.worst
     check = Reference(against, worst.differences, worst.tolerance).judge("gradient", worst.gradient)
     return check._replace(verdict=found.verdict, note="" if found.ok else found.diagnosis)

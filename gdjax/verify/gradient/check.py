@@ -33,8 +33,13 @@ def check_gradient(f: Function, x: Any, *args: Any, grad: Function | None = None
     if not callable(f) or not (grad is None or callable(grad)):
         raise DataError("f and grad must be functions, called as f(x, *args) and grad(x, *args)")
     parameters = Parameters(x)
-    # Steps leave f's domain on purpose.
-    with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
+    # Steps leave f's domain on purpose, and each is sent from the host.
+    with (
+        np.errstate(all="ignore"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
         cost = Cost(f, parameters, args)
         autodiff = None
         if grad is None:
