@@ -13,6 +13,7 @@ from gdjax.cli.config import RULES, Data, Generator
 from gdjax.cli.experiment import generated
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+LATER = "experiment = [{ name = 'a' }, { name = 'b', "
 POINTS = "points = { x = [1, 2, 3, 4, 5], y = [1, 2, 1.3, 3.75, 2.25] }\n"
 
 
@@ -155,6 +156,8 @@ def test_the_data_table_has_every_option_of_a_file():
         (POINTS + "[[experiment]]\nname = 'a'\nsed = 1", "nearest: 'seed'"),
         (POINTS + "model.degree = 'two'", "model.degree"),
         (POINTS + "model.degree = -1", "experiment 'trial': degree must be"),
+        (POINTS + LATER + "select.degrees = [1, 51] }]", "'b': degree must be from 0 to 50"),
+        (POINTS + LATER + "optimizer.steps = 3_000_000_000 }]", "'b': steps must be"),
         (POINTS + "model.loss = 'hubber'", "nearest: 'huber'"),
         (POINTS + "plots = ['bowel']", "nearest: 'bowl'"),
         (POINTS + "name = '../elsewhere'", "name"),

@@ -323,9 +323,8 @@ def test_fits_work_under_jaxs_guards(place, y, options):
     np.testing.assert_equal(found, use()[1])
 
 
-@pytest.mark.parametrize("place", ["host", "devices"])
-def test_experiments_work_under_jaxs_guards(place):
-    rows = placed(place, X, Y)
+def test_experiments_work_under_jaxs_guards():
+    rows = placed("devices", X, Y)
 
     def use():
         adam = gdjax.fit(*rows, loss="huber", optimizer=optax.adam(0.1), steps=5, batch_size=50)

@@ -11,9 +11,24 @@ from gdjax.cli.config import Experiment, Generator, Optimizer, given
 from gdjax.cli.files import source
 from gdjax.cli.landscape import Descents
 from gdjax.cli.results import Findings, solve
+from gdjax.core.arguments import whole_number
+from gdjax.design.terms import MAX_DEGREE
 from gdjax.errors import DataError
+from gdjax.model.options import Options
 
 BATCH_CELLS = 2**20
+
+
+def check(experiment: Experiment) -> None:
+    """Refuse the options that are wrong whatever the rows are."""
+    options = given(experiment.model) | _descent(experiment.optimizer, bool(experiment.sweep))
+    options.pop("delta", None)
+    if experiment.sweep and "optimizer" not in options:
+        options["learning_rate"] = experiment.sweep.learning_rates[0]
+    Options(**options, seed=experiment.seed)
+    for degree in given(experiment.select).get("degrees", [options["degree"]]):
+        for each in degree.values() if isinstance(degree, dict) else [degree]:
+            whole_number("degree", each, 0, MAX_DEGREE)
 
 
 def carry_out(experiment: Experiment) -> Findings | Descents:

@@ -13,7 +13,7 @@ import msgspec
 
 from gdjax import __version__
 from gdjax.cli.config import Config, read_config
-from gdjax.cli.experiment import carry_out
+from gdjax.cli.experiment import carry_out, check
 from gdjax.cli.outputs import as_json
 from gdjax.display import printable
 from gdjax.errors import DataError, DivergenceError
@@ -29,8 +29,10 @@ def run(path: str, output: str | None = None) -> None:
     except OSError as error:
         raise DataError(f"cannot make a folder in {config.output}: {error.strerror}") from None
     folder, results = None, {}
-    for experiment in config.experiment:
-        try:
+    try:
+        for experiment in config.experiment:
+            check(experiment)
+        for experiment in config.experiment:
             findings = carry_out(experiment)
             print(f"== {experiment.name}", findings.text(), "", sep="\n", flush=True)
             folder = folder or _new_folder(config)  # only now, so that bad input leaves none
@@ -41,8 +43,8 @@ def run(path: str, output: str | None = None) -> None:
                 findings.fit.save(own / "model.json")
             for kind in experiment.plots or ():
                 findings.draw(kind, own / f"{kind}.png")
-        except (DataError, DivergenceError) as error:
-            raise type(error)(f"{path}, experiment {experiment.name!r}: {error}") from None
+    except (DataError, DivergenceError) as error:
+        raise type(error)(f"{path}, experiment {experiment.name!r}: {error}") from None
     print("Results are in", printable(str(folder)))
 
 
