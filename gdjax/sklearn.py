@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from gdjax.core.losses import RowLoss
 from gdjax.design.terms import Degree
 from gdjax.errors import DataError
-from gdjax.io.frames import is_frame
+from gdjax.io.frames import is_frame, names_of, rereadable
 from gdjax.model.fit import fit
 from gdjax.model.result import Floats
 
@@ -66,9 +66,11 @@ class GDRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """A frame with named columns is read in place, and may hold text and dates."""
         options = self.get_params(deep=False)
+        X, names = _with_names(X)
         validate_data(self, X, y, skip_check_array=True)
-        if self._by_name(X):
-            options["features"] = list(self.feature_names_in_)
+        if names:  # scikit-learn does not find those of every frame
+            self.feature_names_in_, self.n_features_in_ = np.array(names, object), len(names)
+            options["features"] = names
         else:
             X = self._as_array(X)
         y = check_array(y, ensure_2d=False, input_name="y", estimator=self)
@@ -87,16 +89,18 @@ class GDRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def predict(self, X: Any) -> Floats:
         """The mean response: for the logistic loss, a probability."""
         check_is_fitted(self, "fit_")
-        by_name = self._by_name(X)
+        X, names = _with_names(X)
+        fitted = list(getattr(self, "feature_names_in_", ()))
+        by_name = bool(names and fitted)
         rows = X if by_name else self._as_array(X)
-        validate_data(self, X if is_frame(X) else rows, skip_check_array=True, reset=False)
+        if not by_name or names != fitted:
+            validate_data(self, X if names else rows, skip_check_array=True, reset=False)
+            if by_name:
+                raise DataError(f"The feature names should match those of the fit: {fitted!r:.200}")
         predictions: Floats = self.fit_.predict(rows)
         if by_name:
             _refuse_gaps(int(np.isnan(predictions).reshape(len(predictions), -1)[:, 0].sum()))
         return predictions
-
-    def _by_name(self, X: Any) -> bool:
-        return is_frame(X) and hasattr(self, "feature_names_in_")
 
     def _as_array(self, X: Any) -> Any:
         """gdjax finds what is not finite in its own pass."""
@@ -106,6 +110,14 @@ class GDRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self.loss == "squared"
         return tags
+
+
+def _with_names(X: Any) -> tuple[Any, list[object]]:
+    """X in a form that can be read twice, and its column names if all of them are text."""
+    if not is_frame(X):
+        return X, []
+    names = names_of(X := rereadable(X))
+    return X, names if all(isinstance(name, str) for name in names) else []
 
 
 def _refuse_gaps(rows: int) -> None:

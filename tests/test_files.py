@@ -18,13 +18,14 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gdjax import DataError, File, fit
+from gdjax import DataError, File, cli, fit, load
 from gdjax.io import encode, scan
 from gdjax.io.table import open_like, open_table, text_columns
 from gdjax.io.text import reader
@@ -101,6 +102,11 @@ SAME_TABLE = {
     "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "space after quotes": CLEAN.replace("1.5", '"1.5" '),
     "spaced names": " a , b , y \n" + BODY,
+    "percent comments": "% run 4\n% a b y\n" + BODY.replace(",", " ") + "% end\n",
+    "prose with as many fields": CLEAN.replace(",", " ").replace("4.5\n", "4.5\n### a note\n"),
+    "currency": CLEAN.replace("1200.25", '"$1,200.25"').replace("-0.5", "-$0.50"),
+    "euros": EUROPEAN.replace("1200,25", "1.200,25 €"),
+    "percentages": CLEAN.replace("0.125", "12.5%").replace("-2", "-200 %"),
     "header in a comment": "# a b y\n" + BODY.replace(",", " "),
     "missing values": CLEAN + "NA,1,1\n1,?,1\n1,1,\nnan,1,1\n#N/A,1,1\n1, NA,1\n",
 }
@@ -131,7 +137,13 @@ def test_forms_of_one_table(write, form):
         ("a,y\n" + BODY, "first row: .* has 2 fields where the table has 3"),
         ('y,c\n1,u\n2,"v\n3,u\n4,v\n', "row 2: the quotes"),
         ('y,c\n1,u\n2,"v\n3,u\n4,"v\n5,u\n', "row 2: the quotes"),
-        ("a,y\n$1,1\n$1,2\n$2,3\n$2,3\n", r"row 1, column 'a': '\$1' is not a number"),
+        ("a,y\n$1,1\n$1,2\n€2,3\n$2,3\n", r"row 3, column 'a': '€2' is not in \$"),
+        ("a,y\n(1),1\n(1),2\n2,3\n2,3\n", r"row 1, column 'a': '\(1\)' is not a number"),
+        ("a,y\n" + "500g,1\n1kg,2\n" * 3, "'500g' is not a number"),
+        ("a,y\n1,2\n3,4\n#5,6\n7,8\n", "row 3: '#5,6' could be a row or a comment"),
+        ("c,y\nu,2\nv,4\n#u,6\nu,8\n", "row 3: '#u,6' could be a row or a comment"),
+        ("c,y\nu,2\nv,4\nu,1\nSum,7\nN,3\n", "Sum.* looks like totals.*footer to 2"),
+        ("a;y\n0,5;1\n2.5;1\n", "row 2, column 'a': '2.5' does not have the table's decimal"),
         ("a,y\n" + "".join(f"{i % 12} kg,1\n" for i in range(48)), "'0 kg' is not a number"),
         ("a,y\nkg,m\n1,2\n3,4\n", "two rows of words.*kg.*units"),
         ("Sales, north\na,y\n1,2\n3,4\n", "two rows of words.*option skip"),
@@ -347,7 +359,10 @@ def zipped(content):
 
 @pytest.mark.parametrize(
     ("suffix", "pack"),
-    [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zip", zipped)],
+    [
+        *[("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zip", zipped)],
+        ("zst", lambda content: pa.compress(content, "zstd", asbytes=True)),
+    ],
 )
 def test_packed_files(write, suffix, pack):
     packed = pack(CLEAN.encode())
@@ -370,11 +385,13 @@ def save(path, frame):
         np.save(path, frame.to_records(index=False))
     elif path.suffix == ".xlsx":
         frame.to_excel(path, index=False)
+    elif path.suffix == ".feather":
+        pyarrow.feather.write_feather(frame.set_axis([9, 4, 2, 7]), path, chunksize=3)
     else:
         frame.set_axis([9, 4, 2, 7]).to_parquet(path)
 
 
-@pytest.mark.parametrize("suffix", [".parquet", ".npy", ".xlsx"])
+@pytest.mark.parametrize("suffix", [".parquet", ".npy", ".xlsx", ".feather"])
 def test_binary_formats(tmp_path, suffix):
     path = tmp_path / f"table{suffix}"
     save(path, pd.DataFrame(VALUES, columns=["a", "b", "y"]))
@@ -579,3 +596,195 @@ def test_a_label_that_looks_like_a_comment_is_not_dropped(write):
     rows = open_table(write("flat,y\nA,1\n# 2,2\n# a note\nA,3\n# 2,4\n"), "y")
     assert rows.columns[0].levels == ("# 2", "A")
     assert sum(len(block.y) for block in rows.read()) == 4
+
+
+CASES = Path(__file__).parent / "fixtures" / "cases"
+
+
+@pytest.mark.filterwarnings("ignore:.*left out 'Unnamed")
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    {
+        "late-decimal-comma.csv": 252,
+        "three-decimals.tsv": 6,
+        "hashes-for-a-date.csv": 12,
+        "hash-labels.txt": 12,
+        "hash-in-header.csv": 12,
+        "r-write-table.txt": 12,
+        "percent-comment.txt": 12,
+        "dot-for-missing.csv": 11,
+        "percent-and-currency.csv": 12,
+    }.items(),
+)
+def test_awkward_files_hold_their_line(write, name, rows):
+    feature = "# of rooms" if name == "hash-in-header.csv" else "x"
+    found = open_table(write((CASES / name).read_bytes(), name), "y", features=feature)
+    x, y = whole(found).T
+    assert (found.names, len(x)) == ((feature,), rows)
+    assert_array_equal(x[:2] > 100, [False, name == "percent-and-currency.csv"])
+    assert_allclose(y, 1 + 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "message"),
+    [
+        ("point-thousands.tsv", "x", r"row 6, column 'y': '1\.001'.*option decimal"),
+        ("comma-in-another-column.csv", "x", "row 1, column 'y': '1,001'.*option decimal"),
+        ("point-in-another-column.csv", "x", r"row 6, column 'y': '1\.001'.*option decimal"),
+        ("hashes-for-a-date.csv", "day", "row 5, column 'day': '########' is not a date"),
+        ("commented-out-row.csv", "x", "row 7: '# Oslo,5,999' could be.*delete the line"),
+        ("octave-two-matrices.txt", 0, "row 7: the file holds two tables"),
+        ("few-amounts-with-units.csv", "x", "row 1, column 'x': '2 kg' is not a number"),
+        ("total-then-count.csv", "x", "Total.*footer to 2"),
+    ],
+)
+def test_awkward_files_that_are_refused(write, name, features, message):
+    path = write((CASES / name).read_bytes(), name)
+    with pytest.raises(DataError, match=message):
+        whole(open_table(path, "y" if features else 1, features=features))
+
+
+def test_codes_that_are_equal_as_numbers_stay_apart(write):
+    model = fit(write((CASES / "version-codes.csv").read_bytes()), "y", categorical="x")
+    assert_allclose(model.theta, [1, 2, 6])
+    assert_allclose(model.predict(write("x\n1.10\n1.1\n1.20\n"), unseen="nan"), [3, 1, np.nan])
+    model = fit(write("x,y\n1.50,1\n2.25,4\n1.50,1\n"), "y", categorical="x")
+    assert_allclose(model.predict(pd.DataFrame({"x": [2.25, 1.5]})), [4, 1])
+
+
+@pytest.mark.parametrize("labels", [("1st", "2nd"), ("1A", "2B"), ("#f00", "#0f0"), ("#a", "b")])
+@pytest.mark.parametrize("separator", ", ")
+def test_labels_that_are_neither_amounts_nor_comments(write, labels, separator):
+    lines = [f"{label}{separator}{i}\n" for i, label in enumerate(labels * 3)]
+    rows = open_table(write("".join([f"c{separator}y\n", *lines]), "table.txt"), "y")
+    assert set(rows.columns[0].levels) == set(labels)
+    assert_array_equal(whole(rows)[:, 1], range(6))
+
+
+def test_a_first_row_that_starts_with_a_hash_needs_no_header(write):
+    rows = open_table(write("#f00 1 3\nred 2 5\nred 3 7\n", "table.txt"), 2, features=1)
+    assert_array_equal(whole(rows), [[1, 3], [2, 5], [3, 7]])
+
+
+def test_any_file_of_a_glob_settles_the_decimal_mark_and_the_order_of_dates(write, tmp_path):
+    write("a\td\ty\n1.200\t02/01/1970\t1\n", "1.tsv")
+    write("a\td\ty\n0,5\t13/01/1970\t2\n", "2.tsv")
+    assert_array_equal(whole(open_table(tmp_path / "*.tsv", "y")), [[1200, 1, 1], [0.5, 12, 2]])
+
+
+def test_a_mark_in_a_late_chunk_settles_an_early_cell(tmp_path, large):
+    values, lines = large
+    path = tmp_path / "table.csv"
+    path.write_text("a;b;y\n1.200;1;1\n" + "".join(lines).replace(",", ";") + "0,5;1;1\n")
+    assert_array_equal(whole(open_table(path, "y")), np.vstack([[1200, 1, 1], values, [0.5, 1, 1]]))
+
+
+@pytest.mark.parametrize("last", ["1,1,1", "0.5,1,1"])
+def test_the_decimal_mark_is_not_searched_for_until_it_is_needed(write, monkeypatch, last):
+    opened = []
+    monkeypatch.setattr(reader, "chunks", lambda *args: opened.append(1) or chunks(*args))
+    whole(open_table(write(f"a,b,y\n1,2,3\n{last}\n"), "y"))
+    assert len(opened) == 3  # for the layout, for the kinds of column, and for the rows
+
+
+def test_a_model_remembers_how_its_file_was_read(write, tmp_path):
+    lines = "1;2;3\né;d;y\n1.200;02/01/1970;1201\n1.400;03/01/1970;1402\n1.700;02/01/1970;1701\n"
+    path = write((lines + "5;02/01/1970;6\n9;;9\n").encode("cp1252"))
+    options = {"decimal": ",", "date_format": "%d/%m/%Y", "encoding": "cp1252"}
+    fit(File(path, skip=1, footer=1, **options), "y").save(tmp_path / "model.json")
+    model = load(tmp_path / "model.json")
+    assert_allclose(model.predict(path), [1201, 1402, 1701, 6])
+    # Another file loses no lines, and its own cells come first.
+    assert_allclose(model.predict(write("é;d\n2.000;04/01/1970\n1;02/01/1970\n")), [2003, 2])
+    assert_allclose(model.predict(write("é;d\n2.000;01/04/1970\n0.5;01/13/1970\n")), [5, 12.5])
+    assert_allclose(model.predict(write("é,d\n2.000,1970-01-02\n")), [3])
+
+
+def test_a_mark_that_only_the_target_showed_is_remembered(write):
+    path = write("x\ty\n1.200\t600,5\n1.400\t700,5\n1.800\t900,5\n")
+    assert_allclose(fit(path, "y").predict(path), [600.5, 700.5, 900.5])
+
+
+def test_a_long_field(write):
+    cell = 'say "so",\n' * 20_000 + "end"
+    path = write('c,y\n"{}",1\nu,2\n'.format(cell.replace('"', '""')))
+    assert pa.Table.from_batches(text_columns(path, ["c"]))["c"].to_pylist() == [cell, "u"]
+    assert csv.field_size_limit() == 131_072
+
+
+def test_parquet_partitions_are_columns_and_an_index_is_not(tmp_path):
+    frame = pd.DataFrame({"x": [1, 2, 3], "y": [4, 5, 6], "year": [2023, 2024, 2024]})
+    frame = frame.assign(area=["NA", "a/b", "NA"]).set_axis(pd.Index([7, 3, 5], name="row"))
+    folder = tmp_path / "run=1"
+    frame.to_parquet(folder, partition_cols=["year", "area"])
+    (folder / "_SUCCESS").touch()
+    for source in (folder, folder / "*" / "*" / "*.parquet", sorted(folder.rglob("*.parquet"))):
+        rows = open_table(source, "y")
+        assert rows.names == ("x", "year", "area[a/b]")
+        assert_array_equal(whole(rows), [[1, 2023, 0, 4], [3, 2024, 0, 6], [2, 2024, 1, 5]])
+    asked = open_table(folder / "year=2023", "y", features=["row", "year"])
+    assert_array_equal(whole(asked), [[7, 2023, 4]])
+
+
+def test_a_far_date_in_parquets_old_form(tmp_path):
+    day, path = datetime.datetime(9999, 12, 31), tmp_path / "table.parquet"
+    pq.write_table(pa.table({"d": [day], "y": [1]}), path, use_deprecated_int96_timestamps=True)
+    assert whole(open_table(path, "y"))[0, 0] == (day - datetime.datetime(1970, 1, 1)).days
+
+
+@pytest.mark.parametrize("name", ["table.jsonl", "table.ndjson.gz"])
+def test_json_lines(tmp_path, name):
+    frame = pd.DataFrame(VALUES, columns=["a", "b", "y"])
+    frame.to_json(tmp_path / name, orient="records", lines=True)
+    assert_array_equal(whole(open_table(tmp_path / name, "y")), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("start", "name", "message"),
+    [
+        (b"SQLite format 3\0", "table.db", "SQLite"),
+        (b"\x89HDF\r\n", "table.nc", "HDF5"),
+        (gzip.compress(b"a"), "table.csv", "gzip"),
+        (b"<stata_dta>", "table.dta", r"\.dta files are not read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_formats_are_named(write, start, name, message):
+    with pytest.raises(DataError, match=message):
+        open_table(write(start + bytes(range(256)), name), "y")
+
+
+def test_a_workbook_with_times_a_hidden_sheet_and_numbers_as_text(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "table.xlsx"
+    for row in (
+        ["at", "took", "a", "y"],
+        [datetime.time(6), datetime.timedelta(hours=36), "601", 1.125],
+        [datetime.time(18), datetime.timedelta(hours=3), "1.001", 2],
+    ):
+        book.active.append(row)
+    hidden = book.create_sheet("lists")
+    hidden.append([1, 2])
+    hidden.sheet_state = "hidden"
+    book.save(path)
+    with pytest.raises(DataError, match=r"row 2, column 'a': '1\.001'.*option decimal"):
+        whole(open_table(path, "y"))
+    rows = open_table(File(path, decimal=","), "y")
+    assert rows.names == ("at[days]", "took[days]", "a")
+    assert_array_equal(whole(rows), [[0.25, 1.5, 601, 1.125], [0.75, 0.125, 1001, 2]])
+
+
+def test_predict_writes_what_the_extension_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").write_text('c,"size, m ",y\n=u,1,3\nv,2,5\nv,4,9\n')
+    command = ["fit", "a.csv", "--target", "y", "--features", "size, m ", "--save", "model"]
+    assert not cli.main(command)
+    command = ["predict", "model", "a.csv", "--keep", "c", "--output"]
+    assert not cli.main([*command, "out.tsv"])
+    assert not cli.main([*command, "out.parquet"])
+    tabs, parquet = pd.read_csv("out.tsv", sep="\t"), pd.read_parquet("out.parquet")
+    assert (list(tabs.c), list(parquet.c)) == (["'=u", "v", "v"], ["=u", "v", "v"])
+    assert_allclose([tabs.prediction, parquet.prediction], [[3, 5, 9]] * 2)
+    for name in ("out.xlsx", "out.csv.gz"):
+        assert cli.main([*command, name])
+        assert "files are not written" in capsys.readouterr().err
+        assert not Path(name).exists()

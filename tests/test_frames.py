@@ -5,8 +5,11 @@ import decimal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import formulaic
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -68,7 +71,7 @@ def test_kinds_of_column(frame):
 
 @given(seed=st.integers(0, 1000), rows=st.integers(200, 900))
 def test_blocks_match_get_dummies(frame, monkeypatch, seed, rows):
-    monkeypatch.setattr(parts, "PIECE_CELLS", 1)
+    monkeypatch.setattr(parts, "BATCH_CELLS", 1)
     rng = np.random.default_rng(seed)
     columns = {
         "c": rng.choice(np.array(["b", "a", "d", None]), rows).tolist(),
@@ -91,7 +94,7 @@ def test_blocks_match_get_dummies(frame, monkeypatch, seed, rows):
         (["1.5", "2", "tall"], "row 2, column 'a': 'tall' is not a number"),
         ([1, 2**53 + 1, 3], "row 1, column 'a': '9007199254740993'.*round"),
         (["u", "v", "w"], "'a' has 3 different values.*identifier"),
-        ([datetime.timedelta(1)] * 3, "column 'a': values of type"),
+        ([[1], [2], [3]], "column 'a': values of type"),
     ],
 )
 def test_faults_are_named(frame, column, message):
@@ -105,6 +108,11 @@ def test_faults_are_named(frame, column, message):
         (pd.Categorical(["v", "u", "v"], ["w", "v", "u"]), ["a[v]"], [1, 0, 1]),
         (pd.Categorical([10, 9, 10]), ["a[10]"], [1, 0, 1]),
         (pd.cut([1, 6, 2], [0, 5, 9]), ["a[(5, 9]]"], [0, 1, 0]),
+        (pd.Categorical(["v", "u", "v"], ["w", "v", "u"], ordered=True), ["a[u]"], [0, 1, 0]),
+        (pd.cut([11, 6, 12], [5, 10, 20]), ["a[(10, 20]]"], [1, 0, 1]),
+        (pd.Categorical([9, 10, 9], [10, 9], ordered=True), ["a[9]"], [1, 0, 1]),
+        (["1,5", 1.125, "1.200"], ["a"], [1.5, 1.125, 1200]),
+        (["1 days 12:00:00", "-1 days +18:00:00"], ["a[days]"], [1.5, -0.25]),
         (["01", "1", "01"], ["a[1]"], [0, 1, 0]),
         (["1.5", "?", "2"], ["a"], [1.5, 2]),
         ([1, "2.5", None], ["a"], [1, 2.5]),
@@ -122,8 +130,7 @@ def test_pandas_types(column, names, expected):
 
 def test_polars_categories_and_arrow_chunks():
     table = pl.DataFrame({"c": ["v", None, "u", "v"], "y": [1, 2, 3, None]})
-    for stored in (pl.Categorical, pl.Enum(["w", "v", "u"])):
-        assert_array_equal(whole(open_table(table.cast({"c": stored}), "y")), [[1, 1], [0, 3]])
+    assert_array_equal(whole(open_table(table.cast({"c": pl.Categorical}), "y")), [[1, 1], [0, 3]])
     chunked = pa.concat_tables([table.to_arrow()] * 3).slice(3)
     assert_array_equal(whole(open_table(chunked, "y")), [[1, 1], [0, 3]] * 2)
 
@@ -238,6 +245,98 @@ def test_with_no_intercept_the_first_category_keeps_all_its_levels():
     assert model.verify(table).verdict == "ok"
     drawn = model.plot(table).collections[0].get_offsets()
     assert_allclose(drawn[:, 0], ordinary.fit.predict(table))
+
+
+def test_an_enum_keeps_its_order(tmp_path):
+    sizes = pl.Series(["M", "L", None, "S", "M"], dtype=pl.Enum(["XS", "S", "M", "L"]))
+    table = pl.DataFrame({"c": sizes, "y": 1})
+    table.write_parquet(tmp_path / "table.parquet", row_group_size=2)
+    for source in (table, table.lazy(), tmp_path / "table.parquet"):
+        assert open_table(source, "y").columns[0].levels == ("S", "M", "L")
+
+
+def test_durations_and_times_are_days(frame):
+    took = [datetime.timedelta(hours=36), None, datetime.timedelta(hours=-6)]
+    table = frame({"took": took, "at": [datetime.time(6)] * 3, "y": took})
+    rows = open_table(table, "y")
+    assert rows.names == ("took[days]", "at[days]")
+    assert_array_equal(whole(rows), [[1.5, 0.25, 1.5], [-0.25, 0.25, -0.25]])
+    assert_array_equal(whole(open_like(table, rows.columns, target="y")), whole(rows))
+
+
+def test_integers_of_128_bits():
+    def table(last):
+        return pl.DataFrame({"a": pl.Series([-3, None, last], dtype=pl.Int128), "y": 1})
+
+    assert_array_equal(whole(open_table(table(5), "y"))[:, 0], [-3, 5])
+    with pytest.raises(DataError, match=r"row 2, column 'a'.*round"):
+        whole(open_table(table(2**53 + 1), "y"))
+
+
+class Proxy:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda table: formulaic.model_matrix("0 + " + " + ".join(table), table),
+        Proxy,
+        lambda table: pa.table(table).to_reader(2),
+        nw.from_native,
+    ],
+    ids=["formulaic", "proxy", "stream", "narwhals"],
+)
+def test_a_frame_in_any_wrapping_is_matched_by_name(wrap):
+    table = pd.DataFrame({"a": [1.0, 2, 3, 4], "b": [1.0, 0, 5, 2]}, index=[5, 3, 8, 9])
+    y = (1 + 2 * table.a + 3 * table.b).to_numpy()
+    model = gdjax.fit(wrap(table), y)
+    assert model.names == ("intercept", "a", "b")
+    assert_allclose(model.predict(wrap(table[["b", "a"]])), y)
+
+
+def test_arrays_that_offer_only_dlpack():
+    def foreign(values):
+        return SimpleNamespace(
+            __dlpack__=values.__dlpack__, __dlpack_device__=values.__dlpack_device__
+        )
+
+    x = np.arange(4.0)
+    for X in (foreign(x), pd.DataFrame({"x": x})):
+        assert_allclose(gdjax.fit(X, foreign(1 + 2 * x)).theta, [1, 2])
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_column_passed_as_weights_or_clusters_is_not_also_a_feature(library):
+    columns = {"x": [1.0, 2, 4, 8], "w": [1.0, 2, 1, 3], "firm": list("abab"), "y": [3.0, 5, 6, 9]}
+    table = library.DataFrame(columns)
+    assert open_table(table, "y", weights=table["w"], groups=table["firm"]).names == ("x",)
+    assert open_table(table, "y", weights=1 / table["w"], groups="firm").names == ("x", "w")
+    views = open_table(table, table["y"].to_numpy(), weights=table["w"].to_numpy(), groups="firm")
+    assert views.names == ("x",)
+
+
+@pytest.mark.parametrize("role", ["y", "weights", "cov"])
+def test_a_series_with_the_index_in_another_order_is_refused(role):
+    table = pd.DataFrame({"x": [1.0, 2, 4, 8], "y": [3.0, 5, 6, 9]})
+    for X in (table[["x"]], table.x):
+        with pytest.raises(DataError, match="index labels of X in another order"):
+            gdjax.fit(X, **{"y": table.y, role: table.y[::-1]})
+
+
+@pytest.mark.parametrize("change", [lambda x: x.reverse(), lambda x: x + 1])
+def test_a_lazy_query_that_changes_is_caught(change):
+    changed = []
+    x = pl.col("x").map_batches(lambda x: change(x) if changed else x, pl.Int64)
+    rows = open_table(pl.LazyFrame({"x": [1, 2, 4], "y": 1}).with_columns(x), "y")
+    assert_array_equal(whole(rows), whole(rows))
+    changed.append(True)
+    with pytest.raises(DataError, match="different rows or another order"):
+        whole(rows)
 
 
 def on_hosts(*tables):

@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LinearRegression, Ridge
@@ -75,6 +76,15 @@ def test_a_frame_keeps_its_names_and_may_hold_text_but_no_gaps(library):
     for call in (model.predict, lambda rows: model.fit(rows, y)):
         with pytest.raises(ValueError, match="missing value in 2 rows"):
             call(gaps)
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_swapped_columns_are_refused(frame):
+    X, y = problem()
+    model = GDRegressor().fit(frame({"a": X[:, 0], "b": X[:, 1]}), y)
+    with pytest.raises(ValueError, match="feature names should match"):
+        model.predict(frame({"b": X[:, 1], "a": X[:, 0]}))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -145,7 +145,7 @@ def _predict(parser: ArgumentParser) -> None:
     add: Any = parser.add_argument
     add("model", metavar="MODEL", help="written by --save or Fit.save")
     add("files", metavar="FILE", nargs="+", help="path or glob")
-    add("--output", metavar="CSV", help="default: standard output")
+    add("--output", metavar="FILE", help=".csv, .tsv or .parquet (default: standard output)")
     add("--keep", metavar="A,B", action="append", help="input columns to copy into the output")
     add("--interval", choices=("mean", "prediction"), help="add its lower and upper ends")
     add("--level", metavar="SHARE", type=float, help="of the interval (default: 0.95)")

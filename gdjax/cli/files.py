@@ -74,10 +74,12 @@ def source(files: list[str], options: dict[str, Any]) -> File:
 
 def column_names(file: File, texts: list[str]) -> list[str]:
     """Each text is one column's whole name, or else a line of CSV."""
-    header = Table(file).parts[0].names if any("," in text for text in texts) else ()
+    if not any("," in text for text in texts):
+        return texts
+    first = Table(file).parts[0]
     names = []
     for text in texts:
-        whole = "," not in text or text in header
+        whole = "," not in text or first.has(text)
         names += [text] if whole else next(csv.reader(text.splitlines(keepends=True)))
     return names
 

@@ -13,11 +13,29 @@ from gdjax.data.hosts import Gather, alone
 from gdjax.data.messages import Plain
 from gdjax.errors import DataError
 
+DLPACK_CPU = 1  # the host's number among DLPack's kinds of device
+
+
+def from_dlpack(values: Any, name: str) -> Any:
+    """Another library's array as NumPy's on the host or JAX's on a GPU. Anything else stays."""
+    # Arrow's arrays offer DLPack too, but not for booleans or nulls.
+    ours = isinstance(values, np.ndarray | jax.Array) or hasattr(values, "__arrow_c_array__")
+    if ours or not hasattr(values, "__dlpack__"):
+        return values
+    try:
+        if values.__dlpack_device__()[0] == DLPACK_CPU:
+            return np.from_dlpack(values)
+        with jax.enable_x64(True):
+            return jnp.from_dlpack(values)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise DataError(f"{name} cannot be taken through DLPack: {error}") from None
+
 
 def as_numbers(values: Any, name: str) -> Array:
     """A real array, not copied if it already is one."""
     if isinstance(values, jax.core.Tracer):
         raise DataError(shards.TRACED)
+    values = from_dlpack(values, name)
     if np.ma.isMaskedArray(values):
         values = np.ma.filled(values.astype(float), np.nan)
     if hasattr(values, "toarray"):

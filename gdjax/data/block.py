@@ -89,6 +89,7 @@ class Reading:
 
     decimal: str | None = None  # each is None until an option or a cell has settled it
     date_format: str | None = None
+    separator: str | None = None  # of a text file
     options: dict[str, Any] = field(default_factory=dict)  # those given in `File`
     files: list[str] = field(default_factory=list)  # a digest of each file they were given for
 

@@ -1,31 +1,32 @@
-"""What the text of one cell means: a number, a date, a category's level, or nothing."""
+"""What the text of one cell means: a number, a date, a duration, a category's level, or nothing."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from decimal import Decimal
 
 # No value, in any column of a text file or workbook.
 MISSING = frozenset(
     {"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null"}
 )
 # No value among numbers or dates, in any letter case. "None" and "Na" can be real categories.
-NO_NUMBER = frozenset({cell.lower() for cell in MISSING} | {"none", "-nan", r"\n"})
+NO_NUMBER = frozenset({cell.lower() for cell in MISSING} | {"none", "-nan", r"\n", "."})
 BOOLEANS = {"false": 0.0, "true": 1.0}
+EXACT_INTEGERS = 2**53  # float64 holds every whole number up to this
+SECONDS_IN_A_DAY = 86_400
 
-NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)", re.IGNORECASE)
-_GROUPED = {
-    None: re.compile(r"[-+]?[1-9]\d{0,2}(['’\s]\d{3})+"),
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'’\s]\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'’\s]\d{3})+(,\d*)?"),
-}
+_PLAIN = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|inf(inity)?"
+NUMBER = re.compile(rf"[-+]?({_PLAIN})", re.IGNORECASE)
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([,'’\s][0-9]{3})+(\.[0-9]*)?")
 _SWAP_MARKS = str.maketrans(".,", ",.")
-# These two match more than can be read, so that an odd spelling is an error and not a category.
+EITHER_MARK = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")  # 1.234 and 1,234 could be thousands
+CURRENCY = re.compile(r"\s*([$€£¥])\s*")
+
+# These match more than can be read, so that an odd spelling is an error and not a category.
 NUMBER_LIKE = re.compile(
-    r"[-+−($€£¥\s]*([.,]?\d+([.,'’\s]\d{3})*([.,]\d*)?(e[-+]?\d+)?|inf(inity)?)[-%)$€£¥\s]*",
+    r"[-+−($€£¥\s]*([.,]?\d++([.,'’\s]\d{3})*([.,]\d*)?(e[-+]?\d+)?|inf(inity)?)[-%)$€£¥\s]*",
     re.IGNORECASE,
 )
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -34,23 +35,9 @@ DATE_LIKE = re.compile(
     rf"|\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([T ,]+\d.*)?",
     re.IGNORECASE,
 )
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(.*)")
-_DATE_FORMATS = [
-    date + time
-    for date in [
-        *(mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"))),
-        *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"),
-    ]
-    for time in ("", " %H:%M", " %H:%M:%S")
-]
+DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(-?)(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(.*)")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-class Spelling(NamedTuple):
-    """How a source writes numbers and dates."""
-
-    decimal: str | None = None  # None if unknown: a point is then accepted, but no comma
-    date_format: str | None = None
 
 
 def is_blank(cell: str) -> bool:
@@ -59,33 +46,49 @@ def is_blank(cell: str) -> bool:
 
 
 def is_value(cell: str) -> bool:
-    """Whether a stripped cell looks like a number, date or boolean, rather than a name."""
-    return bool(
-        NUMBER_LIKE.fullmatch(cell) or DATE_LIKE.fullmatch(cell) or cell.lower() in BOOLEANS
-    )
+    """Whether a stripped cell looks like a number, time or boolean, rather than a name."""
+    forms = (NUMBER_LIKE, DATE_LIKE, DURATION)
+    return any(form.fullmatch(cell) for form in forms) or cell.lower() in BOOLEANS
 
 
-def number(cell: str, spelling: Spelling) -> float:
+def has_mark(cell: str) -> bool:
+    return ("." in cell or "," in cell) and not is_blank(cell)
+
+
+def plain(cell: str, mark: str) -> str | None:
+    """A number with this decimal mark as Python would write it, or None if it is not one."""
+    digits = cell.translate(_SWAP_MARKS) if mark == "," else cell
+    if NUMBER.fullmatch(digits):
+        return digits
+    digits = CURRENCY.sub("", digits, count=1).strip().replace("−", "-")
+    percent, digits = digits.endswith("%"), digits.removesuffix("%").rstrip()
+    if _GROUPED.fullmatch(digits):
+        digits = re.sub(r"[^-\d.]", "", digits)
+    if not NUMBER.fullmatch(digits):
+        return None
+    return str(Decimal(digits).scaleb(-2)) if percent and math.isfinite(float(digits)) else digits
+
+
+def number(cell: str, mark: str | None) -> float:
     """A cell's number, or NaN if it has none. A ValueError says what is wrong with any other."""
     if is_blank(cell):
         return math.nan
-    digits = cell.strip().replace("−", "-")
-    if _GROUPED[spelling.decimal].fullmatch(digits):
-        digits = re.sub(rf"[^-\d{spelling.decimal or ''}]", "", digits)
-    if spelling.decimal == ",":
-        digits = digits.translate(_SWAP_MARKS)
-    if not NUMBER.fullmatch(digits):
-        if re.fullmatch(r"[-+]?[\d.\s]*\d,[\d,.]+", digits):
+    digits = plain(cell, mark or ".")
+    if digits is None or (mark is None and has_mark(cell)):
+        if not (plain(cell, ".") or plain(cell, ",")):
             raise ValueError(
-                "is not a number as it stands: set the option decimal to ',' or '.', whichever "
-                "the file uses as its decimal mark"
+                "is not a number: correct it or, for a feature with categories, name it in "
+                "categorical"
             )
+        if mark:
+            raise ValueError(f"does not have the table's decimal mark, {mark!r}: correct it")
         raise ValueError(
-            "is not a number: correct it or, for a feature with categories, name it in categorical"
+            "could have a decimal mark or a thousands mark: set the option decimal to '.' or ','"
         )
     value = float(digits)
     # Longer runs of digits are how some programs print large floats.
-    if 2**53 <= abs(value) <= 2**64 and digits.lstrip("+-").isdigit() and int(digits) != value:
+    whole = EXACT_INTEGERS <= abs(value) <= 2**64 and digits.lstrip("+-").isdigit()
+    if whole and int(digits) != value:
         raise ValueError(
             "is a whole number that float64 would round: subtract an offset or write it as a "
             "float, or leave the column out of features if it is an identifier"
@@ -93,44 +96,39 @@ def number(cell: str, spelling: Spelling) -> float:
     return value
 
 
-def days(cell: str, spelling: Spelling) -> float:
+def in_format(cell: str, date_format: str | None) -> datetime | None:
+    with suppress(ValueError):
+        return datetime.strptime(cell, date_format) if date_format else None
+    return None
+
+
+def days(cell: str, date_format: str | None) -> float:
     """A cell's date in days since 1970-01-01, taking a time with no zone as UTC."""
     if is_blank(cell):
         return math.nan
     cell = cell.strip()
-    year_first = _YEAR_FIRST.fullmatch(cell)
-    try:
-        try:
-            moment = datetime.strptime(cell, spelling.date_format) if spelling.date_format else None
-        except ValueError:
-            moment = None  # other columns of the same file may start with the year
-        if moment is None:
-            iso = "{}-{:0>2}-{:0>2}{}".format(*year_first.groups()) if year_first else ""
-            moment = datetime.fromisoformat(iso.removesuffix(" UTC"))
-    except ValueError:
-        raise ValueError(
-            f"is not a date of the form {spelling.date_format or '2024-01-31'}: correct it, or "
-            "set the option date_format, such as '%d/%m/%Y' or '%m/%d/%Y'"
-        ) from None
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds() / 86400
-
-
-def is_date(cell: str, spelling: Spelling) -> bool:
-    try:
-        return bool(DATE_LIKE.fullmatch(cell) or (spelling.date_format and days(cell, spelling)))
-    except ValueError:
-        return False
-
-
-def find_date_format(sample: Iterable[str]) -> str | None:
-    """The format of the dates that end with the year, if the sample leaves no doubt of it."""
-    dates = [c for c in set(sample) if DATE_LIKE.fullmatch(c) and not _YEAR_FIRST.fullmatch(c)]
-    fitting = []
-    for form in _DATE_FORMATS if dates else ():
+    moment = in_format(cell, date_format)
+    if moment is None and (year_first := YEAR_FIRST.fullmatch(cell)):
         with suppress(ValueError):
-            if all(datetime.strptime(date, form) for date in dates):
-                fitting.append(form)
-    return fitting[0] if len(fitting) == 1 else None
+            iso = "{}-{:0>2}-{:0>2}{}".format(*year_first.groups())
+            moment = datetime.fromisoformat(iso.removesuffix(" UTC"))
+    if moment is None:
+        raise ValueError(
+            f"is not a date of the form {date_format or '2024-01-31'}: correct it, or "
+            "set the option date_format, such as '%d/%m/%Y' or '%m/%d/%Y'"
+        )
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds() / SECONDS_IN_A_DAY
+
+
+def duration(cell: str) -> float:
+    """A cell's duration, or its time since midnight, in days."""
+    if is_blank(cell):
+        return math.nan
+    if not (found := DURATION.fullmatch(cell.strip())):
+        raise ValueError("is not a duration such as 1:30:00 or 2 days 01:30:00")
+    whole_days, minus, hours, minutes, seconds = found.groups()
+    rest = (3600 * int(hours) + 60 * int(minutes) + float(seconds)) / SECONDS_IN_A_DAY
+    return int(whole_days or 0) + (-rest if minus else rest)
 
 
 def label(cell: str) -> str:
@@ -138,14 +136,17 @@ def label(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip())
 
 
-def shortest(level: str, spelling: Spelling) -> str:
-    """One spelling for a level that is a number, so that 1, 1.0 and 1e0 are all "1".
-
-    Plain digits stay as they are, which keeps leading zeros and long codes.
-    """
+def by_value(level: str) -> str:
+    """One spelling for all that have the same value. Plain digits keep their leading zeros."""
     if level.lower() in BOOLEANS:
         return level.lower()
-    digits = level.translate(_SWAP_MARKS) if spelling.decimal == "," else level
+    digits = level.replace(",", ".")
     if not NUMBER.fullmatch(digits) or digits.lstrip("-").isdigit():
         return level
     return repr(float(digits) + 0.0).removesuffix(".0")
+
+
+def as_level(label: str) -> str:
+    """1, 1.0 and 1e0 are the level "1". A fraction may be a code, so 1.1 and 1.10 stay apart."""
+    short = by_value(label)
+    return label if "." in short or EITHER_MARK.fullmatch(label) else short

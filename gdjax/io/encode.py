@@ -1,29 +1,30 @@
-"""Turn the pieces of a table into blocks of float64 rows."""
+"""Turn the batches of a table into blocks of float64 rows."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Bools, Floats, Ints
 from gdjax.data.block import ANY_NUMBER, Block, Column, Domain, LeftOut, outside
 from gdjax.data.threads import prefetch
-from gdjax.io.parts import Piece, piece_rows
+from gdjax.io.parts import Batch, batch_rows
 from gdjax.io.scan import Table
-from gdjax.io.values import NO_LEVEL, UNSEEN, as_codes, as_days, as_labels, as_numbers
+from gdjax.io.values import NO_LEVEL, UNSEEN, Values, as_labels, coder
 
 KEEP_BYTES = 2**26
 
 
 class Decoded(NamedTuple):
-    """A piece before its categories become indicators, which can take far more room."""
+    """A batch before its categories become indicators, which can take far more room."""
 
     block: Block  # X holds only the numbers and dates
-    codes: list[Array]  # for each category
-    unknown: Array | None  # rows to predict as NaN
+    codes: list[Ints]  # for each category
+    unknown: Bools | None  # rows to predict as NaN
     left_out: LeftOut
 
 
@@ -32,7 +33,7 @@ class Encoding:
     """Which columns of a table become which parts of a block. With no targets, every row stays."""
 
     columns: tuple[Column, ...]
-    targets: tuple[str, ...]
+    targets: tuple[Column, ...]
     weights: str | None = None
     groups: Column | None = None
     unseen: Literal["error", "nan", "skip"] = "error"
@@ -45,55 +46,51 @@ class Encoding:
         return [*categories, self.groups] if self.groups else categories
 
     @cached_property
-    def _levels(self) -> list[dict[str, int]]:
-        return [{level: i for i, level in enumerate(c.levels)} for c in self.labelled]
+    def _coders(self) -> list[Callable[[Values], Ints]]:
+        return [coder(column.levels) for column in self.labelled]
 
-    def pieces(self, table: Table) -> Generator[Piece, None, None]:
+    def batches(self, table: Table) -> Generator[Batch, None, None]:
         labels = [column.name for column in self.labelled]
-        names = [*(column.name for column in self.columns), *self.targets, *labels]
-        return table.pieces([*names, self.weights] if self.weights else names, labels)
+        if table.dialect.earlier.date_format:  # under which 01022024 may be a date
+            labels += [column.name for column in self.columns if column.kind == "date"]
+        names = [*(column.name for column in (*self.columns, *self.targets)), *labels]
+        return table.batches([*names, self.weights] if self.weights else names, labels)
 
-    def numbers(self, piece: Piece) -> tuple[Block, Array]:
-        """The numeric parts of a piece, and which of its rows miss a value in them."""
-        missing = np.zeros(piece.rows, bool)
+    def numbers(self, batch: Batch) -> tuple[Block, Bools]:
+        """The numeric parts of a batch, and which of its rows miss a value in them."""
+        missing = np.zeros(batch.rows, bool)
 
-        def matrix(columns: Sequence[Column]) -> Array:
-            values = [
-                piece.get(c.name, as_days if c.kind == "date" else as_numbers) for c in columns
-            ]
-            joined = _side_by_side(values, piece.rows)
+        def matrix(columns: Sequence[Column]) -> Floats:
+            joined = _side_by_side([batch.numbers(c.name, c.kind) for c in columns], batch.rows)
             if not np.isfinite(joined).all():
                 for row, i in np.argwhere(np.isinf(joined))[:1].tolist():
-                    raise piece.error(columns[i].name, row, f"{joined[row, i]} is not finite")
+                    raise batch.error(columns[i].name, row, f"{joined[row, i]} is not finite")
                 missing[np.isnan(joined).any(axis=1)] = True
             return joined
 
         X = matrix([column for column in self.columns if column.kind != "category"])
-        y = matrix([Column(name) for name in self.targets])
+        y = matrix(self.targets)
         if self.domain != ANY_NUMBER:
             for row, i in np.argwhere((y < self.domain[0]) | (y > self.domain[1]))[:1].tolist():
-                raise piece.error(self.targets[i], row, outside(self.domain, y[row, i]))
+                raise batch.error(self.targets[i].name, row, outside(self.domain, y[row, i]))
         if self.weights is None:
             return Block(X, y), missing
         weights = matrix([Column(self.weights)])[:, 0]
         for row in np.flatnonzero(weights < 0)[:1].tolist():
-            raise piece.error(self.weights, row, f"the weight {weights[row]} is negative")
+            raise batch.error(self.weights, row, f"the weight {weights[row]} is negative")
         return Block(X, y, weights), missing
 
-    def decode(self, piece: Piece) -> Decoded:
-        block, missing = self.numbers(piece)
-        codes = [
-            piece.get(column.name, partial(as_codes, levels=levels))
-            for column, levels in zip(self.labelled, self._levels, strict=True)
-        ]
+    def decode(self, batch: Batch) -> Decoded:
+        block, missing = self.numbers(batch)
+        codes = [batch.get(c.name, f) for c, f in zip(self.labelled, self._coders, strict=True)]
         for code in codes:
             missing |= code == NO_LEVEL
         unusable = missing.copy()
         for column, code in zip(self.labelled, codes, strict=True):
             unseen = (code == UNSEEN) & ~missing
             if self.unseen == "error" and unseen.any():
-                row, text = int(unseen.argmax()), piece.get(column.name, as_labels)
-                raise piece.error(
+                row, text = int(unseen.argmax()), batch.get(column.name, as_labels)
+                raise batch.error(
                     column.name,
                     row,
                     f"the fit saw no category {text.distinct[text.codes[row]]!r}: "
@@ -113,7 +110,7 @@ class Encoding:
     def blocks(self, decoded: Decoded) -> Iterator[Block]:
         width = sum(len(column.names) for column in self.columns)
         rows = len(decoded.block.X)
-        count = -(-rows // (2 * piece_rows(width)))
+        count = -(-rows // (2 * batch_rows(width)))
         for i in range(count):
             span = slice(rows * i // count, rows * (i + 1) // count)
             block = decoded.block.take(span)
@@ -135,7 +132,7 @@ class Encoding:
             yield block
 
 
-def _side_by_side(columns: Sequence[Array], rows: int) -> Array:
+def _side_by_side(columns: Sequence[NDArray[Any]], rows: int) -> Floats:
     """Columns as a float64 matrix: a view, if they are evenly spaced in one float64 array."""
     if columns and (first := columns[0]).base is not None:
         layout = (first.dtype, first.strides)
@@ -148,7 +145,7 @@ def _side_by_side(columns: Sequence[Array], rows: int) -> Array:
     return np.array(columns, np.float64).reshape(len(columns), rows).T
 
 
-class Reader:
+class BlockReader:
     """Calling it starts a pass. A small file is kept once a pass has been through all of it."""
 
     def __init__(self, table: Table, encoding: Encoding) -> None:
@@ -164,8 +161,8 @@ class Reader:
         kept: list[Block] = []
         size = missing = unseen = 0
         room = KEEP_BYTES if self.table.from_files else -1
-        with closing(prefetch(self.encoding.decode, self.encoding.pieces(self.table))) as pieces:
-            for decoded in pieces:
+        with closing(prefetch(self.encoding.decode, self.encoding.batches(self.table))) as batches:
+            for decoded in batches:
                 missing += decoded.left_out.missing
                 unseen += decoded.left_out.unseen
                 for block in self.encoding.blocks(decoded):

@@ -1,21 +1,24 @@
 """A file of rows, with the options that settle what its contents leave open."""
 
 import glob
+import hashlib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from datetime import UTC, datetime
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from gdjax.data.block import Reading
 from gdjax.errors import DataError
 
 PathName: TypeAlias = str | os.PathLike[str]
+PARQUET = (".parquet", ".parq", ".pq")
 
 
 @dataclass(frozen=True)
 class File:
-    """A path, glob or list of paths. An option left as None is worked out from each file.
+    """A path, glob, Parquet folder or list of them. An option left as None is worked out.
 
     Attributes:
         separator: The character between fields. A space stands for any run of spaces and tabs.
@@ -70,12 +73,34 @@ class File:
             raise DataError("the list of files is empty")
         return [path for pattern in patterns for path in _matches(os.fspath(pattern))]
 
+    def options(self) -> dict[str, Any]:
+        """The options that were given."""
+        given = [f.name for f in fields(self)[1:] if getattr(self, f.name) != f.default]
+        return {name: getattr(self, name) for name in given}
+
+    def as_before(self, earlier: Reading) -> "File":
+        """With the options of an earlier fit, if these are files that it read."""
+        if earlier.options and set(map(digest, self.paths())) <= set(earlier.files):
+            return replace(self, **earlier.options | self.options())
+        return self
+
+
+def digest(path: str) -> str:
+    """Recognises a file, under any name, by its size and its start."""
+    with open(path, "rb") as file:
+        return hashlib.sha256(b"%d " % os.path.getsize(path) + file.read(2**16)).hexdigest()
+
 
 def _matches(pattern: str) -> list[str]:
     path = os.path.expanduser(pattern)
     if os.path.isfile(path):
         return [path]
     if os.path.isdir(path):
+        # Writers keep their logs and unfinished work under names that start with _ or a dot.
+        inside = sorted(glob.glob(os.path.join("**", "*"), root_dir=path, recursive=True))
+        found = [os.path.join(path, name) for name in inside if f"{os.sep}_" not in os.sep + name]
+        if found := [f for f in found if f.lower().endswith(PARQUET) and os.path.isfile(f)]:
+            return found
         example = os.path.join(pattern, "*.csv")
         raise DataError(f"{pattern} is a folder: name its files with a glob, such as {example!r}")
     if os.path.exists(path):

@@ -1,79 +1,127 @@
-"""pandas, Polars and PyArrow frames, and arrays given beside them, as columns that slice."""
+"""Data frames, Arrow streams and arrays given beside them, as columns that slice."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from gdjax.data.arrays import from_dlpack
 from gdjax.errors import DataError
-from gdjax.io.cells import Spelling
-from gdjax.io.parts import Part, Stretches, sliced
-from gdjax.io.values import Text
+from gdjax.io.parts import Part, RawBatches, Request, sliced
+from gdjax.io.values import Arrow, Text, Values, as_cell
 
-_FRAMES = {
-    ("pandas", "DataFrame"),
-    ("polars", "DataFrame"),
-    ("polars", "LazyFrame"),
-    ("pyarrow", "Table"),
-    ("pyarrow", "RecordBatch"),
-}
-
-
-def _classes(value: object) -> set[tuple[str, str]]:
-    """The library and name of each class of a value, which takes no import to find."""
-    return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
-
-
-def _library(value: object) -> str | None:
-    libraries = {library for library, _ in _classes(value)}
-    return next((name for name in ("pandas", "polars", "pyarrow") if name in libraries), None)
+Frame: TypeAlias = Any  # of any library
 
 
 def is_frame(value: object) -> bool:
-    return not _FRAMES.isdisjoint(_classes(value))
+    """Whether a value has named columns, even behind a proxy. Arrays do not import narwhals."""
+    streams = hasattr(value, "__arrow_c_stream__")
+    named = streams or hasattr(value, "collect_schema") or hasattr(value, "columns")
+    if not named or getattr(value, "ndim", 2) != 2:
+        return False
+    import narwhals as nw
+
+    if nw.dependencies.is_into_series(value):
+        return False
+    return (
+        streams
+        or nw.dependencies.is_into_dataframe(value)
+        or isinstance(nw.from_native(value, pass_through=True), nw.LazyFrame)
+    )
 
 
-def frame_part(frame: Any) -> Part:
-    names = _names(frame)
+def rereadable(frame: Frame) -> Frame:
+    """A frame of pandas, Polars or PyArrow. Any other is read once and whole, into Arrow."""
+    import narwhals as nw
+    from narwhals import dependencies as known
 
-    def read(positions: Sequence[int], as_written: Collection[int]) -> Stretches:
-        batches = [frame]
-        if ("polars", "LazyFrame") in _classes(frame):
-            import polars as pl
+    frame = nw.to_native(frame, pass_through=True)
+    polars = known.is_polars_dataframe(frame) or known.is_polars_lazyframe(frame)
+    if polars or known.is_pandas_dataframe(frame):
+        return frame
+    import pyarrow as pa
 
-            batches = frame.select(pl.nth(positions or [0])).collect_batches(lazy=True)
-            positions = range(len(positions))
-        for batch in batches:
-            yield from sliced(_columns(batch, positions), len(batch))
-
-    return Part("the frame", names, read, first_row=0)
-
-
-def _names(frame: Any) -> list[str]:
-    if _library(frame) == "pandas":
-        return [str(name) for name in frame.columns]
-    return list(frame.collect_schema() if _library(frame) == "polars" else frame.column_names)
+    if not hasattr(frame, "__arrow_c_stream__"):
+        return nw.from_native(frame).lazy().collect().to_arrow()
+    try:
+        return pa.RecordBatchReader.from_stream(frame).read_all()
+    except pa.ArrowException as error:
+        raise DataError(f"the Arrow stream cannot be read as a table: {error}") from error
 
 
-def _columns(frame: Any, positions: Sequence[int]) -> list[Any]:
-    if _library(frame) == "pandas":
+def frame_part(frame: Frame) -> Part:
+    import narwhals as nw
+
+    frame = rereadable(frame)
+    digests: dict[tuple[int, ...], bytes] = {}
+
+    def read(request: Request) -> RawBatches:
+        if not nw.dependencies.is_polars_lazyframe(frame):
+            yield from sliced(_columns(frame, request.positions), len(frame))
+            return
+        for batch in _run(frame, tuple(request.positions), digests):
+            yield from sliced(_columns(batch, range(len(request.positions))), len(batch))
+
+    index = stored_index(frame.schema) if nw.dependencies.is_pyarrow_table(frame) else ()
+    return Part("the frame", list(map(str, names_of(frame))), read, first_row=0, unlisted=index)
+
+
+def _run(query: Frame, positions: tuple[int, ...], digests: dict[Any, bytes]) -> Iterator[Frame]:
+    """Stream a lazy Polars query, and hold it to the same rows every time."""
+    import polars as pl
+
+    digest = hashlib.sha256()
+    for batch in query.select(pl.nth(positions or [0])).collect_batches(lazy=True):
+        # A categorical's codes may change from run to run.
+        digest.update(batch.cast({pl.Categorical: pl.String}).hash_rows().to_numpy().tobytes())
+        yield batch
+    if digests.setdefault(positions, digest.digest()) != digest.digest():
+        raise DataError(
+            "this fit needs another pass, but the lazy query gave different rows or another "
+            "order: collect it first, or seed and sort it"
+        )
+
+
+def stored_index(schema: Arrow) -> list[str]:
+    """The columns in which pandas stored its index."""
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in index if isinstance(name, str)]
+
+
+# narwhals refuses a repeated name, which pandas and Arrow allow and which may go unused.
+def names_of(frame: Frame) -> list[object]:
+    import narwhals as nw
+
+    if nw.dependencies.is_pandas_dataframe(frame):
+        return list(frame.columns)
+    if nw.dependencies.is_pyarrow_table(frame):
+        return list(frame.column_names)
+    return list(nw.from_native(frame).collect_schema())
+
+
+def _columns(frame: Frame, positions: Sequence[int]) -> list[Values | Arrow]:
+    import narwhals as nw
+    import pyarrow as pa
+
+    if nw.dependencies.is_pandas_dataframe(frame):
         return [as_column(frame.iloc[:, i]) for i in positions]
-    if _library(frame) == "polars":
-        return list(frame[:, list(positions)].to_arrow().columns)
-    return [frame.column(i) for i in positions]
+    if nw.dependencies.is_pyarrow_table(frame):
+        return [frame.column(i) for i in positions]
+    chosen = nw.from_native(frame, eager_only=True)[:, list(positions)]
+    # Arrow has no integers of 128 bits, but it has decimals that are as wide.
+    wide = [name for name, dtype in chosen.schema.items() if dtype in (nw.Int128, nw.UInt128)]
+    table = chosen.with_columns(chosen[name].cast(nw.String) for name in wide).to_arrow()
+    return [table[n].cast(pa.decimal256(40)) if n in wide else table[n] for n in chosen.columns]
 
 
-def as_column(series: Any) -> Any:
-    """A series or a one-dimensional array as something that slices, uncopied if it is numeric."""
-    if _library(series) == "pyarrow":
-        return series
-    if _library(series) == "polars":
-        return series.to_arrow()
+def as_column(series: Any) -> Values | Arrow:
+    """A pandas series or a NumPy vector as something that slices, uncopied if it is numeric."""
     if str(series.dtype).startswith("Sparse"):
         series = series.sparse.to_dense()
     elif str(series.dtype) == "category" and series.dtype.categories.dtype.kind == "O":
         series = series.map(str, na_action="ignore").astype("category")  # as pd.cut's intervals
-    masked = ("numpy", "MaskedArray") in _classes(series)
+    masked = np.ma.isMaskedArray(series)
     if isinstance(series.dtype, np.dtype) and series.dtype.kind not in "OUST" and not masked:
         return np.asarray(series)
     import pyarrow as pa
@@ -83,19 +131,26 @@ def as_column(series: Any) -> Any:
             series.astype(str) if series.dtype.kind == "S" else series, from_pandas=True
         )
     except (pa.ArrowException, TypeError, OverflowError):  # such as a word among numbers
-        return Text.of(("" if cell is None else str(cell) for cell in series), Spelling())
+        return Text.of(map(as_cell, series))
 
 
-def named_columns(values: Any, default: str) -> list[tuple[str, Any]]:
+def named_columns(values: Any, default: str) -> list[tuple[str, Values | Arrow]]:
     """The columns of an array, series or frame that gives values for each row of a table."""
+    import narwhals as nw
+    import pyarrow as pa
+
     if is_frame(values):
-        values = values.collect() if ("polars", "LazyFrame") in _classes(values) else values
-        names = _names(values)
-        return list(zip(names, _columns(values, range(len(names))), strict=True))
-    if _library(values):
-        name = getattr(values, "name", None)
-        return [(default if name in (None, "") else str(name), as_column(values))]
-    array = np.asanyarray(values)
+        frame = rereadable(values)
+        frame = frame.collect() if nw.dependencies.is_polars_lazyframe(frame) else frame
+        names = list(map(str, names_of(frame)))
+        return list(zip(names, _columns(frame, range(len(names))), strict=True))
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return [(default, values)]
+    if nw.dependencies.is_into_series(values):
+        name = default if values.name in (None, "") else str(values.name)
+        native = nw.from_native(values, series_only=True).to_frame().to_native()
+        return [(name, _columns(native, [0])[0])]
+    array = np.asanyarray(from_dlpack(values, default))
     if array.ndim not in (1, 2):
         raise DataError(
             f"{default} must be a column name or have a value for each row, "
@@ -105,3 +160,18 @@ def named_columns(values: Any, default: str) -> list[tuple[str, Any]]:
         return [(default, as_column(array))]
     array = array.view(np.ndarray) if isinstance(array, np.matrix) else array
     return [(f"{default}{i}", as_column(column)) for i, column in enumerate(array.T)]
+
+
+def check_indexes(X: object, **beside: object) -> None:
+    """Values are matched to rows by position, so refuse any that pandas would match otherwise."""
+    ours: Any = getattr(X, "index", None)
+    for role, values in beside.items():
+        theirs: Any = getattr(values, "index", None)
+        comparable = hasattr(ours, "isin") and hasattr(theirs, "isin")
+        if not comparable or ours.nlevels != theirs.nlevels or len(ours) != len(theirs):
+            continue
+        if not ours.equals(theirs) and ours.isin(theirs).all() and theirs.isin(ours).all():
+            raise DataError(
+                f"{role} has the index labels of X in another order: use .reindex(X.index) to "
+                "match by label, or .to_numpy() to match by position"
+            )

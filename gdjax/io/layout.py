@@ -1,4 +1,4 @@
-"""Where the table lies among the first rows of a text file or sheet, and how it is written."""
+"""Where the table lies among the first rows of a text file or sheet."""
 
 import re
 from collections import Counter
@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from gdjax.errors import DataError
-from gdjax.io.cells import Spelling, find_date_format, is_blank, is_value
+from gdjax.io.cells import is_blank, is_value
 from gdjax.io.file import File
 
 Row: TypeAlias = list[str]  # stripped cells
 
-SAMPLE_ROWS = 200
-_TOTAL = re.compile(r"(grand |sub)?totals?\b.*|(sum|mean|average):?", re.IGNORECASE)
-# 1.234 and 1,234 could be thousands. Any other use of a mark shows it to be the decimal one.
-_EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
-_DECIMAL = re.compile(r"[-+−]?(?:\d*|\d{1,3}(?:([.,'’\s])\d{3})+)(?!\1)([.,])\d+(?:[eE][-+]?\d+)?")
+HEAD_ROWS = 200  # from which the layout is worked out
+FOOTER_ROWS = 10  # in which totals are looked for
+_TOTAL = re.compile(r"(grand |sub)?totals?\b.*|(sum|mean|average|median|count):?", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
@@ -87,14 +85,20 @@ def _is_title(row: Row, width: int) -> bool:
     return not (is_value(filled[0]) or is_blank(filled[0]))
 
 
-def _find_header(rows: Sequence[Row], width: int, file: File, label: str) -> int | None:
-    """The index of the row that has words above the columns of numbers and dates."""
-    full = [row for row in rows if len(row) == width and any(row)]
+def numeric_columns(rows: Sequence[Row]) -> list[int]:
+    """The columns that mostly hold numbers or times, judged well below any titles and names."""
     numeric = []
-    for i, column in enumerate(zip(*full[len(full) // 2 :][-20:], strict=True)):
+    for i, column in enumerate(zip(*rows[len(rows) // 2 :][-20:], strict=False)):
         looks = [is_value(cell) for cell in column if not is_blank(cell)]
         if looks and 2 * sum(looks) >= len(looks):
             numeric.append(i)
+    return numeric
+
+
+def _find_header(rows: Sequence[Row], width: int, file: File, label: str) -> int | None:
+    """The index of the row that has words above the columns of numbers and dates."""
+    full = [row for row in rows if len(row) == width and any(row)]
+    numeric = numeric_columns(full)
 
     def count(row: Row) -> tuple[int, int]:
         """The words and the values that a row has in those columns."""
@@ -168,42 +172,20 @@ def _shown(row: Row) -> str:
     return repr(" | ".join(trimmed(row))[:80])
 
 
-def find_spelling(rows: Sequence[Row], separator: str, file: File, label: str) -> Spelling:
-    return Spelling(
-        file.decimal or _find_decimal(rows, separator, label),
-        file.date_format or find_date_format(cell for row in rows for cell in row),
-    )
-
-
-def _find_decimal(rows: Sequence[Row], separator: str, label: str) -> str | None:
-    """The decimal mark, or None if these rows do not show it."""
-    sure: Counter[str] = Counter()
-    unsure: Counter[str] = Counter()
-    for cell in (cell for row in rows for cell in row):
-        if either := _EITHER.fullmatch(cell):
-            unsure[either[1]] += 1
-            example = cell
-        elif decimal := _DECIMAL.fullmatch(cell):
-            sure[decimal[2]] += 1
-    for mark, other in (".,", ",."):
-        if sure[mark] > sure[other] and sure[mark] + unsure[mark] >= unsure[other]:
-            return mark
-    if separator == ";" and unsure["."]:
-        raise DataError(
-            f"{label}: {example!r} could have a decimal mark or a thousands mark: "
-            "set the option decimal to '.' or ','"
-        )
-    return None
-
-
 def refuse_totals(rows: Sequence[Row], label: str) -> None:
-    """Refuse a table whose last row, unlike the others given, is labelled as a total."""
-    *others, last = [row for row in rows if any(row)] or [[]]
-    first = next((cell.strip() for cell in last if cell.strip()), "")
-    if _TOTAL.fullmatch(first) and len(others) > 1 and not any(first in row for row in others):
+    """Refuse a table that ends with rows which each have a label of their own, one like Total."""
+    rows = [row for row in rows if any(row)]
+    labels = [next(filter(None, row)) for row in rows]
+    footer = 0
+    for count, first in enumerate(labels[:1:-1][:FOOTER_ROWS], 1):
+        if labels.count(first) > 1:
+            break
+        if _TOTAL.fullmatch(first):
+            footer = count
+    if footer:
         raise DataError(
-            f"{label}: the last row ({_shown(last)}) looks like totals: set the option footer to "
-            "1 to leave it out, or to 0 to keep it"
+            f"{label}: the row {_shown(rows[-footer])} looks like totals: set the option footer "
+            f"to {footer} to end the table above it, or to 0 to keep it"
         )
 
 

@@ -4,23 +4,29 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from decimal import Decimal
+from typing import TypeAlias
 
 import numpy as np
 
-from gdjax.data.block import Column
+from gdjax.arrays import EPS
+from gdjax.data.block import Column, Kind
 from gdjax.data.hosts import Gather
 from gdjax.data.threads import prefetch
 from gdjax.errors import DataError
 from gdjax.io import cells
 from gdjax.io.encode import Encoding
-from gdjax.io.parts import Piece, listed
+from gdjax.io.parts import Batch, listed
 from gdjax.io.scan import Table
-from gdjax.io.values import Values, as_labels, as_numbers, is_level, kind_of
+from gdjax.io.values import Text, Values, as_labels, is_level, kind_of
 
 MOST_LEVELS = 1_000
 MOST_NAMED_LEVELS = 10_000  # for a column named in `categorical`
+FEW_LEVELS = 20  # so few are categories, however few rows each has
 _LEAVE_OUT = "leave it out by listing the other columns in features"
+
+_Kinds: TypeAlias = dict[str, tuple[Kind | None, float]]  # with the spacing of the stored type
+_Levels: TypeAlias = dict[str, list[str]]
 
 
 def find_columns(
@@ -40,19 +46,19 @@ def find_columns(
     )
 
 
-def _find_kinds(table: Table, names: Sequence[str], unlisted: Collection[str]) -> dict[str, Any]:
-    """Each column's kind and spacing, from the first piece in which it has a value.
+def _find_kinds(table: Table, names: Sequence[str], unlisted: Collection[str]) -> _Kinds:
+    """Each column's kind and spacing, from the first batch in which it has a value.
 
     A column with no values has the kind None. A table with no rows has no entries.
     """
-    found: dict[str, Any] = {}
-    with closing(table.pieces(names)) as pieces:
-        for piece in pieces:
+    found: _Kinds = {}
+    with closing(table.batches(names)) as batches:
+        for batch in batches:
             for name in names:
                 if name not in found or found[name][0] is None:
-                    found[name] = (piece.get(name, kind_of), piece.get(name, _spacing))
+                    found[name] = (batch.kind(name), batch.get(name, _spacing))
                     if name in unlisted and found[name][0] == "number":
-                        _refuse_row_numbers(piece, name)
+                        _refuse_row_numbers(batch, name)
             if all(kind for kind, _ in found.values()):
                 break
     return found
@@ -61,20 +67,20 @@ def _find_kinds(table: Table, names: Sequence[str], unlisted: Collection[str]) -
 def _spacing(values: Values) -> float:
     if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.itemsize < 8:
         return float(np.finfo(values.dtype).eps)
-    return 2.0**-52
+    return EPS
 
 
-def _refuse_row_numbers(piece: Piece, name: str) -> None:
-    if re.fullmatch(r"(?i:(.*[_ .])?id)|.*[a-z]I[dD]", name) and piece.rows > 2:
-        values = piece.get(name, as_numbers)
-        if (values == np.round(values)).all() and len(np.unique(values)) == piece.rows:
+def _refuse_row_numbers(batch: Batch, name: str) -> None:
+    if re.fullmatch(r"(?i:(.*[_ .])?id)|.*[a-z]I[dD]", name) and batch.rows > 2:
+        values = batch.numbers(name)
+        if (values == np.round(values)).all() and len(np.unique(values)) == batch.rows:
             raise DataError(
-                f"{piece.label}: column {name!r} looks like an identifier, with a whole number of "
+                f"{batch.label}: column {name!r} looks like an identifier, with a whole number of "
                 f"its own in each row: {_LEAVE_OUT}, or list it there to use it"
             )
 
 
-def _agree(name: str, hosts: Sequence[dict[str, Any]], label: str) -> Column:
+def _agree(name: str, hosts: Sequence[_Kinds], label: str) -> Column:
     seen = [host[name] for host in hosts if name in host]
     if not seen:
         raise DataError(f"{label} has no rows")
@@ -95,14 +101,17 @@ def with_levels(
     if not encoding.labelled:
         return encoding
     hosts = gather(_find_levels(table, encoding, categorical))
-    rows = sum(count for count, _ in hosts)
+    rows = sum(count for count, _, _ in hosts)
     if not rows:
         raise DataError(f"{table.label} has no rows with a value in every used column")
 
     def filled(column: Column) -> Column:
-        levels = sorted({level for _, found in hosts for level in found[column.name]})
-        if all(map(cells.NUMBER.fullmatch, levels)):
-            levels.sort(key=lambda level: int(level) if level.isdigit() else float(level))
+        levels = sorted({level for _, found, _ in hosts for level in found[column.name]})
+        declared = dict.fromkeys(level for _, _, orders in hosts for level in orders[column.name])
+        if declared.keys() >= set(levels):
+            levels = list(filter(set(levels).__contains__, declared))
+        elif all(cells.NUMBER.fullmatch(level.replace(",", ".")) for level in levels):
+            levels.sort(key=lambda level: Decimal(level.replace(",", ".")))
         return replace(column, levels=tuple(levels))
 
     columns = tuple(filled(c) if c.kind == "category" else c for c in encoding.columns)
@@ -118,7 +127,9 @@ def _check_levels(
     if name in categorical:
         if levels > MOST_NAMED_LEVELS:
             raise DataError(f"{problem}, and a category can have {MOST_NAMED_LEVELS:,}")
-    elif levels > MOST_LEVELS or (final and (levels == rows > 2 or levels > max(20, rows / 2))):
+    elif levels > MOST_LEVELS or (
+        final and (levels == rows > 2 or levels > max(FEW_LEVELS, rows / 2))
+    ):
         raise DataError(
             f"{problem}, so it looks like an identifier: {_LEAVE_OUT}, "
             "or name it in categorical if these are categories"
@@ -127,43 +138,50 @@ def _check_levels(
 
 def _find_levels(
     table: Table, encoding: Encoding, categorical: Collection[str]
-) -> tuple[int, dict[str, list[str]]]:
-    """The number of complete rows, and the levels that occur in them."""
+) -> tuple[int, _Levels, _Levels]:
+    """The number of complete rows, the levels in them, and the order that a type declares."""
     features = {column.name for column in encoding.columns if column.kind == "category"}
-    # Each label, with its spelling if the whole column turns out to be numbers.
-    levels: dict[str, dict[str, str]] = {column.name: {} for column in encoding.labelled}
+    levels: dict[str, set[str]] = {column.name: set() for column in encoding.labelled}
+    orders: dict[str, dict[str, None]] = {name: {} for name in levels}
+    typed: set[tuple[str, str]] = set()  # each column's labels that are not from a text file
 
-    def in_piece(piece: Piece) -> tuple[int, dict[str, dict[str, str]]]:
-        complete = ~encoding.numbers(piece)[1]
-        texts = {name: piece.get(name, as_labels) for name in levels}
+    def in_batch(batch: Batch) -> tuple[int, dict[str, tuple[Text, list[str]]]]:
+        complete = ~encoding.numbers(batch)[1]
+        texts = {name: batch.get(name, as_labels) for name in levels}
         for text in texts.values():
             complete &= np.array([is_level(label, text) for label in text.distinct])[text.codes]
         found = {}
         for name, text in texts.items():
             used = np.flatnonzero(np.bincount(text.codes[complete]))
-            labels = [text.distinct[code] for code in used]
-            found[name] = {
-                label: cells.shortest(label, text.spelling) if text.origin == "file" else label
-                for label in labels
-            }
-            # Numbers may start only after the piece that gave the column its kind.
+            found[name] = text, [text.distinct[code] for code in used]
+            # Numbers may start only after the batch that gave the column its kind.
             guessed = name in features and name not in categorical
-            if guessed and len(labels) > 20 and kind_of(text) == "number":
+            if guessed and len(used) > FEW_LEVELS and kind_of(text) == "number":
                 raise DataError(
-                    f"{piece.label}: column {name!r} has words at first, but numbers by row "
-                    f"{piece.start + piece.rows - 1}: correct the words, or name it in categorical"
+                    f"{batch.label}: column {name!r} has words at first, but numbers by row "
+                    f"{batch.start + batch.rows - 1}: correct the words, or name it in categorical"
                 )
         return int(complete.sum()), found
 
     rows = 0
-    with closing(prefetch(in_piece, encoding.pieces(table))) as pieces:
-        for count, found in pieces:
+    with closing(prefetch(in_batch, encoding.batches(table))) as batches:
+        for count, found in batches:
             rows += count
-            for name, labels in found.items():
+            for name, (text, labels) in found.items():
                 levels[name].update(labels)
+                if text.origin != "file":
+                    typed.update((name, label) for label in labels)
+                if text.origin == "ordered":
+                    orders[name] |= dict.fromkeys(text.distinct)
                 if name in features:
                     _check_levels(name, len(levels[name]), rows, categorical, table.label, False)
-    return rows, {
-        name: list(labels.values() if all(map(cells.is_value, labels)) else labels)
-        for name, labels in levels.items()
-    }
+
+    def merged(name: str) -> list[str]:
+        """In a file's column of numbers, 1 and 1.0 are one level."""
+        if not all(map(cells.is_value, levels[name])):
+            return list(levels[name])
+        return [
+            label if (name, label) in typed else cells.as_level(label) for label in levels[name]
+        ]
+
+    return rows, {name: merged(name) for name in levels}, {n: list(o) for n, o in orders.items()}

@@ -9,6 +9,7 @@ from gdjax.data.batches import open_batches
 from gdjax.data.block import ANY_NUMBER, Column, Domain, Reading, Source, default_names
 from gdjax.data.hosts import Gather, alone
 from gdjax.errors import DataError
+from gdjax.io.frames import check_indexes
 from gdjax.io.table import is_table, open_like, open_table
 
 _NO_BATCHES = "there are no rows: the function yielded no batches"
@@ -26,18 +27,9 @@ def open_source(
     intercept: bool = True,
 ) -> Source:
     """The rows of a fit, from anything that `fit` takes as X."""
+    check_indexes(X, y=y, weights=weights, groups=groups)
     if is_table(X):
-        return open_table(
-            X,
-            y,
-            features=features,
-            categorical=categorical,
-            weights=weights,
-            groups=groups,
-            gather=gather,
-            domain=domain,
-            intercept=intercept,
-        )
+        return open_table(X, y, features, categorical, weights, groups, gather, domain, intercept)
     if features is not None or categorical is not None or str in map(type, (y, weights, groups)):
         raise DataError("only a data frame or a file has columns to choose by name")
     if callable(X):
@@ -85,16 +77,17 @@ def open_as(
     domain: Domain = ANY_NUMBER,
 ) -> Source:
     """Rows with the columns of an earlier fit: by name from a table, by position otherwise."""
+    check_indexes(X, y=y, weights=weights)
     if is_table(X):
-        return open_like(X, columns, target=y, weights=weights, unseen=unseen, domain=domain)
+        return open_like(X, columns, reading, y, weights, unseen, domain)
     rows = open_batches(X, alone) if callable(X) else open_arrays(X, y, weights, None, alone)
     expected = _names(columns)
     if callable(X) and not rows.columns:
         raise DataError(_NO_BATCHES)
     if len(rows.columns) != len(expected):
+        hint = "; one row has shape (1, n)" if len(rows.columns) == 1 else ""
         raise DataError(
-            f"the model has {len(expected)} input columns, but X has {len(rows.columns)}"
-            + "; one row has shape (1, n)" * (len(rows.columns) == 1)
+            f"the model has {len(expected)} input columns, but X has {len(rows.columns)}{hint}"
         )
     if callable(X) and list(rows.names) not in (expected, default_names("x", len(expected))):
         raise DataError(f"the batches must have the model's columns in order: {expected!r:.200}")

@@ -1,29 +1,30 @@
-"""Frames and files as `Rows`: choose the columns by name, then read them in blocks."""
+"""Frames and files as a `Source`: choose the columns by name, then read them in blocks."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gdjax.data.block import ANY_NUMBER, Column, Domain, Source, default_names
+from gdjax.data.block import ANY_NUMBER, Column, Domain, Reading, Source, default_names
 from gdjax.data.hosts import Gather, alone
 from gdjax.errors import DataError, warn
-from gdjax.io.encode import Encoding, Reader
+from gdjax.io.cells import by_value
+from gdjax.io.encode import BlockReader, Encoding
 from gdjax.io.file import File
 from gdjax.io.frames import is_frame
-from gdjax.io.parts import listed, loosely
+from gdjax.io.parts import Batch, Part, listed, loosely
 from gdjax.io.scan import Table
 from gdjax.io.schema import find_columns, with_levels
-from gdjax.io.values import as_numbers, as_text, kind_of
+from gdjax.io.values import as_labels, as_text, is_level
 
+COMPARED_ROWS = 10_000  # enough to tell a column from another of the same name
 _UNNAMED = re.compile(r"Unnamed: \d+")
-_STORED_INDEX = re.compile(r"__index_level_\d+__")  # how pandas keeps an index in Parquet
 
 
 def is_table(source: object) -> bool:
@@ -36,7 +37,6 @@ def is_table(source: object) -> bool:
 def open_table(
     source: Any,
     target: Any,
-    *,
     features: Any = None,
     categorical: Any = None,
     weights: Any = None,
@@ -57,21 +57,22 @@ def open_table(
         if differing := _not_in_both(names, other):
             raise DataError(f"not every host has {differing}: list the columns to use in features")
     named = [name for name in names if table.name(name) in roles.categorical]
+    table.use([n for n in (*names, *roles.targets, roles.weights) if n and n not in named])
     unlisted = set(names if features is None else ())
-    # The targets go along, so that one with no values is refused by name.
-    columns = find_columns(table, [*names, *roles.targets], named, unlisted, gather)[: len(names)]
+    found = find_columns(table, [*names, *roles.targets], named, unlisted, gather)
+    columns, targets = found[: len(names)], _as_targets(found[len(names) :])
     first = next((column for column in columns if column.kind == "category"), None)
     if not intercept:  # the first category's indicators take the intercept's place
         columns = tuple(replace(c, reference=False) if c is first else c for c in columns)
     grouping = Column(roles.groups, "category") if roles.groups else None
-    encoding = Encoding(columns, tuple(roles.targets), roles.weights, grouping, domain=domain)
+    encoding = Encoding(columns, targets, roles.weights, grouping, domain=domain)
     return _rows(table, with_levels(table, encoding, named, gather), roles.targets)
 
 
 def open_like(
     source: Any,
     columns: tuple[Column, ...],
-    *,
+    reading: Reading | None = None,
     target: Any = None,
     weights: Any = None,
     unseen: Literal["error", "nan", "skip"] = "error",
@@ -84,7 +85,7 @@ def open_like(
     """
     if unseen not in ("error", "nan", "skip"):
         raise DataError(f"unseen must be 'error' or 'nan', not {unseen!r}")
-    table = Table(source)
+    table = Table(source, reading)
     targets = {} if target is None else _targets(table, target)
     weights = _single(table, weights, "weights")
     names = [column.name for column in columns]
@@ -93,7 +94,12 @@ def open_like(
         columns = tuple(map(Column, others))  # neither side has names, so positions match
     for column in columns:
         table.name(column.name)
-    return _rows(table, Encoding(columns, tuple(targets), weights, None, unseen, domain), targets)
+    numeric = [column.name for column in columns if column.kind != "category"]
+    table.use([name for name in (*numeric, *targets, weights) if name])
+    batch = _first_batch(table, list(targets)) if targets else None
+    found = [Column(name, (batch and batch.kind(name)) or "number") for name in targets]
+    encoding = Encoding(columns, _as_targets(found), weights, None, unseen, domain)
+    return _rows(table, encoding, targets)
 
 
 def text_columns(source: Any, names: Sequence[str]) -> Iterator[Any]:
@@ -102,23 +108,40 @@ def text_columns(source: Any, names: Sequence[str]) -> Iterator[Any]:
 
     table = Table(source)
     found = [table.name(name) for name in names]
-    with closing(table.pieces(found, found)) as pieces:
-        for piece in pieces:
-            texts = [piece.get(name, as_text) for name in found]
+    with closing(table.batches(found, found)) as batches:
+        for batch in batches:
+            texts = [batch.get(name, as_text) for name in found]
             arrays = [pa.array(text.distinct, pa.string()).take(text.codes) for text in texts]
             yield pa.record_batch(arrays, names=found)
 
 
 def _rows(table: Table, encoding: Encoding, targets: dict[str, str]) -> Source:
-    read = Reader(table, encoding)
+    read = BlockReader(table, encoding)
     labels = encoding.groups.levels if encoding.groups else ()
-    return Source(read, encoding.columns, tuple(targets.values()), labels, read.left_out)
+    return Source(
+        read,
+        encoding.columns,
+        tuple(targets.values()),
+        labels,
+        read.left_out,
+        table.dialect.reading,
+    )
+
+
+def _as_targets(columns: Sequence[Column]) -> tuple[Column, ...]:
+    """A target is a duration or else a number."""
+    return tuple(c if c.kind == "duration" else Column(c.name) for c in columns)
+
+
+def _first_batch(table: Table, names: Sequence[str]) -> Batch | None:
+    with closing(table.batches(names, nested=True)) as batches:
+        return next(batches, None)
 
 
 class _Roles(NamedTuple):
     features: list[str]
     categorical: list[str]
-    targets: dict[str, str]  # the name of each, by its key in a piece
+    targets: dict[str, str]  # the name of each, by its key in a batch
     weights: str | None
     groups: str | None
 
@@ -132,7 +155,7 @@ def _choose(
     targets = _targets(table, target)
     weights, groups = _single(table, weights, "weights"), _single(table, groups, "groups")
     if features is None:
-        features = _other_columns(table, {*targets, weights, groups, *_copied(table, targets)})
+        features = _other_columns(table, {*targets, weights, groups, *_passed_again(table)})
     else:
         features = _names(table, features)
     categorical = [] if categorical is None else _names(table, categorical)
@@ -175,16 +198,30 @@ def _single(table: Table, value: Any, role: str) -> str | None:
     return keys[0]
 
 
-def _copied(table: Table, targets: dict[str, str]) -> Iterator[str]:
-    """Columns that were also passed as the target, as in `fit(frame, frame["y"])`."""
-    for key, name in targets.items():
-        if key != name and name in table.parts[0].names:
-            with closing(table.pieces([key, name])) as pieces:
-                piece = next(pieces, None)
-            if piece and piece.get(name, kind_of) in ("number", "boolean"):
-                pair = piece.get(name, as_numbers), piece.get(key, as_numbers)
-                if np.array_equal(*pair, equal_nan=True):
-                    yield name
+def _passed_again(table: Table) -> list[str]:
+    """Columns that were also passed as values, as in `weights=frame.w` or `frame.y.to_numpy()`.
+
+    Such values are a view of a column, or have its name and its first rows.
+    """
+    own = [name for name, count in Counter(table.parts[0].names).items() if count == 1]
+    own = [name for name in own if name in table.attached.values() or not table.from_files]
+    if not (table.attached and own and (batch := _first_batch(table, [*table.attached, *own]))):
+        return []
+
+    def memory(name: str) -> object:
+        with suppress(DataError):  # from a type that cannot be used, which is refused later
+            if isinstance(values := batch.get(name, lambda values: values), np.ndarray):
+                return values.ctypes.data, values.strides
+        return name
+
+    def labels(name: str) -> list[str]:
+        text = batch.get(name, lambda values: as_labels(values[:COMPARED_ROWS]))
+        distinct = [by_value(label) if is_level(label, text) else "" for label in text.distinct]
+        return [distinct[code] for code in text.codes]
+
+    views = set(map(memory, table.attached))
+    copies = [n for key, n in table.attached.items() if n in own and labels(key) == labels(n)]
+    return copies + [name for name in own if memory(name) in views]
 
 
 def _not_in_both(names: Sequence[str], others: Sequence[str]) -> str:
@@ -193,12 +230,12 @@ def _not_in_both(names: Sequence[str], others: Sequence[str]) -> str:
 
 
 def _other_columns(table: Table, taken: set[str | None]) -> list[str]:
-    def usable(names: Sequence[str]) -> list[str]:
-        return [n for n in names if n and not (_UNNAMED.fullmatch(n) or _STORED_INDEX.fullmatch(n))]
+    def usable(part: Part) -> list[str]:
+        return [n for n in part.names if n and n not in part.unlisted and not _UNNAMED.fullmatch(n)]
 
     first, *others = table.parts
     for part in others:
-        if differing := _not_in_both(usable(first.names), usable(part.names)):
+        if differing := _not_in_both(usable(first), usable(part)):
             raise DataError(
                 f"{first.label} and {part.label} do not both have {differing}: "
                 "list the columns to use in features"
@@ -209,4 +246,4 @@ def _other_columns(table: Table, taken: set[str | None]) -> list[str]:
             "labels the rows; list it in features to use it",
             UserWarning,
         )
-    return _names(table, [name for name in usable(first.names) if name not in taken])
+    return _names(table, [name for name in usable(first) if name not in taken])

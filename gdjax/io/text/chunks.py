@@ -51,6 +51,10 @@ def chunks(path: str, encoding: str, size: int) -> Generator[Chunk, None, None]:
 
 def _unpacked(raw: Any, path: str, stack: ExitStack) -> Any:
     suffix = os.path.splitext(path)[1].lower()
+    if suffix in (".zst", ".zstd"):
+        import pyarrow as pa
+
+        return stack.enter_context(pa.CompressedInputStream(raw, "zstd"))
     if suffix != ".zip":
         return stack.enter_context(_UNPACK[suffix](raw)) if suffix in _UNPACK else raw
     archive = stack.enter_context(zipfile.ZipFile(raw))

@@ -1,27 +1,27 @@
 """Split a chunk of delimited or aligned text into columns.
 
-Arrow parses a chunk if it can. One that it cannot take as it stands (comments, thousands marks,
-a fault to be named) goes through Python's csv module. So does a small file, which is then read
-in less time than it takes to import Arrow.
+Arrow parses a chunk if it can. One that it cannot take as it stands (comments, a fault to be
+named) is split in Python. So is a small file, which is then read in less time than it takes to
+import Arrow.
 """
 
-import csv
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any
+from functools import cache
 
 import numpy as np
 
+from gdjax.errors import DataError
 from gdjax.io import cells
-from gdjax.io.cells import Spelling
 from gdjax.io.layout import Layout, Row, ragged
-from gdjax.io.parts import Stretch
+from gdjax.io.parts import RawBatch, Request
 from gdjax.io.text.chunks import Chunk, count
-from gdjax.io.values import BadCell, Text, from_arrow
+from gdjax.io.values import BadCell, Text, Values, from_arrow, is_large
 
 ALIGNED = " "  # the separator that stands for any run of spaces and tabs
+_ERROR_CELL = re.compile(r"#{3,}|#N/A|#[A-Z/0]+[!?]")  # as spreadsheets write them
+_MARKED = re.compile(rb"[\r\n][ \t]*(%|#(?!N/A))")
 _ISO_TIME = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?"
 _LONG_INTEGER = re.compile(rb"(?<![\d.])\d{16,20}(?![\d.eE])")
 _NULLS = [
@@ -29,34 +29,53 @@ _NULLS = [
 ]
 
 
+@cache
+def _field(separator: str) -> re.Pattern[str]:
+    """A separator and the field after it: quoted text, its closing quote, and unquoted text."""
+    marks = r" \t" if separator == ALIGNED else re.escape(separator)
+    before = f"[{marks}]+" if separator == ALIGNED else marks
+    return re.compile(rf'{before}(?: *"((?:[^"]++|"")*+)("|\Z))?([^{marks}\r\n]*)')
+
+
 def split(line: str, separator: str, more: Iterable[str] = (), strict: bool = False) -> Row:
-    """The fields of the row that starts on `line`. A quoted line break draws on `more`."""
+    """The fields of the row that starts on `line`. A quoted line break draws on `more`.
+
+    The csv module would do, but for a limit on a field's length that the whole process shares.
+    """
     if '"' not in line:
         return line.split() if separator == ALIGNED else line.rstrip("\r\n").split(separator)
-    if separator == ALIGNED:
-        line = line.strip().replace("\t", " ") + "\n"
-    lines = chain([line], more)
-    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict))
+
+    def fields(text: str) -> list[tuple[str, str, str]]:
+        return _field(separator).findall(separator + (text.rstrip() if aligned else text))
+
+    aligned, lines = separator == ALIGNED, [line]
+    found = fields(line)
+    if found[-1][0] and not found[-1][1]:
+        for following in more:
+            lines.append(following)
+            if '"' in following and ((found := fields("".join(lines)))[-1][1] or not found[-1][0]):
+                break
+        # A stray quote would swallow rows, up to the end or to the next field that is quoted.
+        if strict and any(text and (rest.strip() or not closed) for text, closed, rest in found):
+            raise DataError(f"the quotes in {line[:80]!r} do not pair up")
+    return [text.replace('""', '"') + rest for text, _, rest in found]
 
 
-def is_comment(line: str, separator: str, fields: int, labelled: bool = False) -> bool:
-    """Whether a line is a comment, and not a row that starts with a cell like #N/A or #12.
-
-    If the first column holds labels, any full row is data, since "# 12" may be one of them.
-    """
-    line = line.lstrip(" \t".replace(separator, " "))
-    if not line.startswith("#") or line.startswith("#N/A"):
-        return False
-    spaced = line[1:2] in "# " and not labelled
-    return separator == ALIGNED or spaced or len(split(line, separator)) != fields
+def is_marked(line: str, separator: str) -> bool:
+    """Whether a line starts as a comment does."""
+    return line.lstrip(" \t".replace(separator, " ")).startswith(("#", "%"))
 
 
-def likely_type(column: Sequence[str], spelling: Spelling) -> str:
+def unmarked(text: str) -> str:
+    return text.strip().lstrip("#% ")
+
+
+def likely_type(column: Sequence[str], date_format: str | None) -> str:
     """How Arrow should parse a column that starts with these cells. A miss only costs time."""
     present = [cell for cell in column if not cells.is_blank(cell)][:20]
-    if spelling.date_format and any(cells.is_date(cell, spelling) for cell in present):
+    if any(cells.in_format(cell, date_format) for cell in present):
         return "text"
-    if all(cells.NUMBER.fullmatch(cell.replace(spelling.decimal or ".", ".")) for cell in present):
+    if all(cells.NUMBER.fullmatch(cell.replace(",", ".")) for cell in present):
         return "number"
     if all(re.fullmatch(_ISO_TIME, cell) for cell in present):
         return "time"
@@ -68,55 +87,86 @@ def likely_type(column: Sequence[str], spelling: Spelling) -> str:
 class Parser:
     separator: str
     layout: Layout
-    spelling: Spelling
     types: Sequence[str] | None  # the likely type of each column, or None to do without Arrow
-    labelled: bool  # whether the first of several columns is text
+    numeric: Collection[int]  # the columns that hold numbers or times in the first rows
+    labels: Collection[str]  # the first cells of those rows
 
-    @property
-    def _keeps_blank_lines(self) -> bool:
-        """In a file of one column, a blank line is how a missing value is written."""
-        return len(self.layout.names) == 1 and self.separator != ALIGNED
+    def parse(self, chunk: Chunk, request: Request) -> RawBatch:
+        if self.types and (text := self._for_arrow(chunk.text)):
+            types = {i: self.types[i] for i in request.positions}
+            types |= dict.fromkeys(request.as_written, "text")
+            mark = request.dialect.reading.decimal
+            parsed = self._by_arrow(text, types, mark)
+            if not parsed and not mark and "number" in types.values():
+                parsed = self._by_arrow(text, types, request.dialect.decimal())
+            if parsed := parsed or self._by_arrow(text, dict.fromkeys(types, "text"), None):
+                return RawBatch(*parsed, chunk.done)
+        rows = list(self.rows(chunk.text))
+        columns = [Text.of([row[i] for row in rows]) for i in request.positions]
+        return RawBatch(columns, len(rows), chunk.done)
 
-    def parse(self, chunk: Chunk, positions: Sequence[int], as_written: Collection[int]) -> Stretch:
-        if self.types:
-            types = {i: "text" if i in as_written else self.types[i] for i in positions}
-            if parsed := self._by_arrow(chunk.text, types):
-                return Stretch(*parsed, chunk.done)
-        rows = list(self._rows(chunk.text))
-        columns = [Text.of([row[i] for row in rows], self.spelling) for i in positions]
-        return Stretch(columns, len(rows), chunk.done)
+    def is_comment(self, line: str) -> bool:
+        """Whether a marked line is a comment, and not a row. One that may be either is refused."""
+        row = [cell.strip() for cell in split(line, self.separator)]
+        if ragged(row, self.layout.width):
+            return True
+        rest = unmarked(row[0])
+        apart = not rest or row[0][-len(rest) - 1] == " "
+        others = [row[i] for i in self.numeric if i and not cells.is_blank(row[i])]
+        if apart and others and not any(map(cells.is_value, others)):
+            return True  # prose that happens to have as many fields
+        if _ERROR_CELL.fullmatch(row[0]) and (rest or len(row) > 1):
+            return False
+        if self.separator == ALIGNED and (apart or 0 in self.numeric):
+            return True
+        if 0 in self.numeric and (apart or len(row) == 1):
+            return True
+        if 0 in self.numeric or rest in self.labels or (apart and not cells.is_value(rest)):
+            raise DataError(
+                f"{line.strip()[:80]!r} could be a row or a comment: delete the line, or put its "
+                "first cell in quotes to keep it"
+            )
+        return False
 
-    def _rows(self, text: bytes) -> Iterator[Row]:
+    def rows(self, text: bytes) -> Iterator[Row]:
         lines = map(bytes.decode, text.splitlines(keepends=True))
-        width, fields, at = self.layout.width, len(self.layout.names), 0
+        width, at, blanks, ended = self.layout.width, 0, 0, False
         for line in lines:
-            if "#" in line and is_comment(line, self.separator, fields, self.labelled):
-                continue
             try:
-                row = split(line, self.separator, lines, strict=line.count('"') % 2 == 1)
-            except csv.Error as error:
-                raise BadCell(at, f"the quotes in {line[:80]!r} do not pair up: {error}") from None
+                if is_marked(line, self.separator) and self.is_comment(line):
+                    # This is how Octave and gnuplot start another table.
+                    ended, blanks = ended or (at > 0 and blanks > 1), 0
+                    continue
+                row = split(line, self.separator, lines, strict=True)
+            except DataError as error:
+                raise BadCell(at, str(error)) from None
             if len(row) != width:
                 if len(row) < 2 and not line.strip():
+                    blanks += 1
                     continue
                 row = row if "".join(row).strip() else [""] * width
                 if problem := ragged(row, width):
                     raise BadCell(at, problem)
-            at += 1
+            if ended:
+                raise BadCell(at, "the file holds two tables, and the second starts here: split it")
+            at, blanks = at + 1, 0
             yield row
 
-    def _by_arrow(self, text: bytes, types: dict[int, str]) -> tuple[list[Any], int] | None:
-        """The columns and their length, or None if Arrow fails or might read them differently."""
+    def _for_arrow(self, text: bytes) -> bytes | None:
+        """The text to give to Arrow, or None if Arrow might read it differently."""
+        if b'"' in text and (self.separator == ALIGNED or f'{self.separator} "'.encode() in text):
+            return None
+        if (b"#" in text or b"%" in text) and _MARKED.search(b"\n" + text):
+            return None
+        return _squeezed(text) if self.separator == ALIGNED else text
+
+    def _by_arrow(
+        self, text: bytes, types: dict[int, str], mark: str | None
+    ) -> tuple[list[Values], int] | None:
+        """The columns and their length, or None if Arrow cannot read them as these types."""
         import pyarrow as pa
         from pyarrow import csv as arrow
 
-        quoted = b'"' in text
-        if quoted and (self.separator == ALIGNED or f'{self.separator} "'.encode() in text):
-            return None
-        if self.separator == ALIGNED:
-            text = _squeezed(text)
-        if b"#" in text and re.search(rb"[\r\n] *#(?!N/A)", b"\n" + text):
-            return None
         known = {
             "number": pa.float64(),
             "time": pa.timestamp("us"),
@@ -126,36 +176,32 @@ class Parser:
         names = [str(i) for i in range(len(self.layout.names))]
         wanted = {names[i]: known[name] for i, name in types.items()}
         wanted |= dict.fromkeys(names[self.layout.width :], pa.null())
+        # In a file of one column, a blank line is how a missing value is written.
+        skip_blanks = len(names) > 1 or self.separator == ALIGNED
         try:
             table = arrow.read_csv(
                 pa.BufferReader(text),
                 arrow.ReadOptions(column_names=names, block_size=len(text) + 1, use_threads=False),
-                arrow.ParseOptions(
-                    delimiter=self.separator, ignore_empty_lines=not self._keeps_blank_lines
-                ),
+                arrow.ParseOptions(delimiter=self.separator, ignore_empty_lines=skip_blanks),
                 arrow.ConvertOptions(
                     column_types=wanted,
                     include_columns=list(wanted),
                     null_values=_NULLS,
-                    decimal_point=self.spelling.decimal or ".",
+                    decimal_point=mark or "\x01",  # until it is settled, only whole numbers pass
                 ),
             )
         except pa.ArrowInvalid:
             return None
         # Arrow lets a quote that is never closed swallow the rows after it.
-        if quoted and (count(text, '"') % 2 or table.num_rows != count(text, "\n")):
+        if b'"' in text and (count(text, '"') % 2 or table.num_rows != count(text, "\n")):
             return None
         columns = [from_arrow(table[names[i]]) for i in types]
         for i, values in enumerate(columns):
             if isinstance(values, Text):
-                columns[i] = replace(values, origin="file", spelling=self.spelling)
-            elif values.dtype.kind == "f" and _is_large(values) and _LONG_INTEGER.search(text):
+                columns[i] = replace(values, origin="file")
+            elif is_large(values) and _LONG_INTEGER.search(text):
                 return None  # Arrow rounds without a word
         return columns, table.num_rows
-
-
-def _is_large(values: Any) -> bool:
-    return bool((np.abs(values) >= 2**53).any())
 
 
 def _squeezed(text: bytes) -> bytes:
