@@ -40,11 +40,11 @@ def predict(
 ) -> None:
     if level is not None and not interval:
         raise UsageError("--level needs --interval")
+    file = source(files, reading)
+    check_outputs([output], [model, *file.paths()])
     suffix = Path(output or "").suffix.lower()
     if suffix not in (*SEPARATORS, *PARQUET):
         raise UsageError(f"{suffix} files are not written: end --output in .csv, .tsv or .parquet")
-    file = source(files, reading)
-    check_outputs([output], [model, *file.paths()])
     fit = load(model)
     file = file.as_before(fit.model.reading)
     kept = column_names(file, keep or [])
