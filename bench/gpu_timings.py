@@ -10,9 +10,10 @@ import numpy as np
 import gdjax
 from bench.gpu_peers import PEERS
 from bench.timing import race
+from gdjax.model.inputs import opened
 from gdjax.model.options import Options
-from gdjax.model.problem import opened
-from gdjax.solvers.general import prepare
+from gdjax.solvers.evaluate import Evaluator
+from gdjax.solvers.problem import Problem
 
 CHUNKS = 200  # in which rows are made and checked, so that neither needs a second X
 RIGHT = 1e-6
@@ -74,12 +75,12 @@ def timed(name, make, truth, floor=None, rounds=3):
 def huber_gradient(X, y, theta):
     """The pass that each step of a Huber fit makes, giving the gradient in the user's units."""
     options = Options(loss="huber")
-    with opened(X, y, options) as (passes, terms):
-        surface = prepare(passes, passes.sample(256), terms, options)[0].surface
-    basis = surface.design
-    beta = basis.beta(basis.tau_of(theta[:, None]))
-    to_user = (surface.frame.factor @ basis.reshift / basis.units.T).T
-    return lambda: to_user @ surface.measure(beta, False).gradient[:, 0]
+    with opened(X, y, options) as (dataset, terms):
+        problem = Problem.of(dataset, options.specification(terms))
+    design, evaluate = problem.design, Evaluator(dataset, problem)
+    beta = design.beta(design.tau_of(theta[:, None]))
+    to_user = problem.whitening.user_factor(design).T
+    return lambda: to_user @ evaluate(beta, False).gradient[:, 0]
 
 
 def release_peer_memory():

@@ -11,12 +11,10 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 import gdjax
+from bench.gpu_timings import huber_gradient
 from bench.problems import HEADER, coefficients, contest, linear, main
 from bench.timing import peak_bytes, print_table
 from gdjax.core.losses import huber
-from gdjax.model.options import Options
-from gdjax.model.problem import opened
-from gdjax.solvers.general import prepare
 
 SHAPES = [(2**21, 32), (3_000_017, 5), (200_003, 150), (5_000, 10)]
 
@@ -88,16 +86,10 @@ def robust():
 
 def gradient():
     X, y = problem("huber", SHAPES[0])
-    theta, options = np.linspace(-1, 1, 33), Options(loss="huber")
+    theta = np.linspace(-1, 1, 33)
     plain = jax.jit(jax.grad(partial(gdjax.cost, loss=huber())))
-    with jax.enable_x64(True), opened(X, y, options) as (passes, terms):
-        surface = prepare(passes, passes.sample(256), terms, options)[0].surface
-        basis, data = surface.design, jax.device_put((np.c_[np.ones(len(X)), X], y))
-
-        def ours():
-            in_frame = surface.measure(basis.beta(theta[:, None]), False).gradient
-            return (basis.reshift.T @ surface.frame.factor.T @ in_frame)[:, 0]
-
+    with jax.enable_x64(True):
+        ours, data = huber_gradient(X, y, theta), jax.device_put((np.c_[np.ones(len(X)), X], y))
         result = contest(ours, {"jax.grad": lambda: np.asarray(plain(theta, *data))}, rounds=5)
     print_table("One Huber gradient, 2²¹ × 32", HEADER, [result.cells])
 

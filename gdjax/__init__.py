@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gdjax.model.fit import fit as fit
     from gdjax.model.result import Fit as Fit
     from gdjax.model.saved import load as load
+    from gdjax.model.solve import Solution as Solution, solve as solve
     from gdjax.selection.select import Selection as Selection, select as select
     from gdjax.selection.sweep import Sweep as Sweep, sweep as sweep
     from gdjax.verify.gradient.check import GradientCheck as GradientCheck
@@ -33,6 +34,7 @@ _HOMES = {
     "core.losses": ("huber",),
     "model.fit": ("fit",),
     "model.result": ("Fit",),
+    "model.solve": ("Solution", "solve"),
     "selection.select": ("Selection", "select"),
     "selection.sweep": ("Sweep", "sweep"),
     "io.file": ("File",),

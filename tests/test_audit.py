@@ -19,7 +19,7 @@ from gdjax.data.dataset import Dataset
 from gdjax.data.devices import sum_shards
 from gdjax.design.scaling import survey_all
 from gdjax.io.source import open_source
-from gdjax.solvers.refine import Table
+from gdjax.solvers.least_squares import LeastSquares
 from gdjax.verify import devices
 from gdjax.verify.fit.minimum import minimum
 from gdjax.verify.fit.oracle import Oracle
@@ -57,7 +57,7 @@ def failed(audit):
 def moved(fit, change):
     """A consistent model at another θ, as a solver with a fault would return it."""
     basis, theta = fit.model.design, fit.theta + change
-    tau = basis.tau_of(np.pad(theta.reshape(len(theta), -1), [(basis.first, 0), (0, 0)]))
+    tau = basis.tau_of(theta.reshape(len(theta), -1))
     return replace(fit, theta=theta, model=replace(fit.model, beta=basis.beta(tau, 2)))
 
 
@@ -150,8 +150,10 @@ def test_a_wrong_derivative_of_the_users_loss_is_caught():
 
 
 def test_a_wrong_table_is_caught(monkeypatch):
-    fit, as_rows = gdjax.fit(X, Y), Table.as_rows
-    monkeypatch.setattr(Table, "as_rows", lambda self: as_rows(replace(self, residual=0 * Y[:1])))
+    fit, as_rows = gdjax.fit(X, Y), LeastSquares.as_rows
+    monkeypatch.setattr(
+        LeastSquares, "as_rows", lambda self: as_rows(replace(self, residual=0 * Y[:1]))
+    )
     assert failed(fit.verify(X, Y)) == {"compressed cost"}
 
 

@@ -4,8 +4,6 @@ import ast
 from importlib.util import resolve_name
 from pathlib import Path
 
-import pytest
-
 import gdjax
 
 ORDER = (
@@ -46,7 +44,6 @@ def out_of_order(text, own):
     ]
 
 
-@pytest.mark.xfail(strict=False, reason="solvers/ still imports model.options")
 def test_imports_follow_the_order():
     paths = [path.relative_to(HOME) for path in HOME.rglob("*.py") if path != HOME / "__init__.py"]
     found = {

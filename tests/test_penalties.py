@@ -62,7 +62,7 @@ def test_ridge_at_high_degree_is_right_or_says_so(rows, degree, low, high):
     scales, expected = float(high) ** np.arange(degree + 1), exact_ridge(x, y, degree)
     error = abs(scales * (fit.theta - expected)).max() / abs(scales * expected).max()
     assert fit.converged != bool(caught)
-    assert error < 1e-7 if fit.converged else rows < degree
+    assert error < 1e-7 if fit.converged else rows < degree and low == 0
 
 
 def test_standardize_with_no_intercept_far_from_zero():

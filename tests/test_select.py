@@ -83,7 +83,7 @@ def both(result):
 
 @pytest.fixture
 def tables_only(monkeypatch):
-    monkeypatch.delattr(validate, "fit_model")
+    monkeypatch.delattr(validate, "fit_predictor")
 
 
 @pytest.mark.usefixtures("tables_only")
@@ -105,7 +105,8 @@ def test_scores_equal_scikit_learns(options):
     result = gdjax.select(X, y, degrees, penalties, **options)
     truth = expected(SHUFFLED.split(X), degrees, penalties, by_sklearn(X, y, **options))
     assert_allclose(both(result), truth, rtol=1e-9)
-    i, j = np.unravel_index(truth[1].mean(axis=2).argmin(), (3, 3))
+    means = truth[1].mean(axis=2)  # l1 can leave two degrees with the same model, and so tied
+    i, j = np.argwhere(means <= means.min() * (1 + 1e-9))[0]
     assert (result.degree, result.l2) == (degrees[i], penalties[j])
     refitted = gdjax.fit(X, y, degree=result.degree, l2=result.l2, **options)
     assert_array_equal(result.fit.theta, refitted.theta)

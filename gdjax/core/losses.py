@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, xlogy
 
+from gdjax.arrays import A, namespace
 from gdjax.core.arguments import real_number
 from gdjax.errors import DataError, suggestion
 
@@ -21,8 +22,8 @@ class Likelihood(NamedTuple):
     """What else is known of a loss that is −log p(y), with no scale left to estimate."""
 
     mean: Callable[[Any], Any]  # of y, given the prediction; for NumPy or JAX
-    least: Callable[[Any], jax.Array]  # the lowest loss that any prediction has for this y
-    constant: Callable[[Any], jax.Array]  # −log p(y) less the loss
+    least: Callable[[jax.Array], jax.Array]  # the lowest loss that any prediction has for this y
+    constant: Callable[[jax.Array], jax.Array]  # −log p(y) less the loss
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,13 @@ class Loss:
     domain: tuple[float, float] = (-math.inf, math.inf)  # of y
     likelihood: Likelihood | None = field(default=None, repr=False)
     delta: float | None = None
+    quadratic: bool = False  # whether its Hessian never changes, so that one pass gives all of J
     trace: Hashable = field(default=None, repr=False)  # what the user's function now computes
 
     def __call__(self, prediction: jax.Array, y: jax.Array) -> jax.Array:
         return self.function(prediction, y)
 
-    def mean(self, prediction: Any) -> Any:
+    def mean(self, prediction: A) -> A:
         """The mean response: a probability, a rate, or the prediction itself."""
         return self.likelihood.mean(prediction) if self.likelihood else prediction
 
@@ -47,11 +49,12 @@ class Loss:
         return restored, (self.name, self.delta)
 
 
-def _exp(h: Any) -> Any:
-    return h.__array_namespace__().exp(h)
+def _exp(h: A) -> A:
+    result: A = namespace(h).exp(h)
+    return result
 
 
-squared = Loss("squared", lambda h, y: (h - y) ** 2 / 2)
+squared = Loss("squared", lambda h, y: (h - y) ** 2 / 2, quadratic=True)
 logistic = Loss(
     "logistic",
     lambda h, y: jnp.logaddexp(0, h) - y * h,
@@ -70,8 +73,8 @@ poisson = Loss(
 
 def huber(delta: float = 1.0) -> Loss:
     """The loss r²/2 for residuals |r| ≤ δ, and δ(|r| − δ/2) beyond, which resists outliers."""
-    if delta is None:
-        raise DataError("huber's delta must be a number, not None")
+    if delta is None or isinstance(delta, jax.core.Tracer):
+        raise DataError(f"huber's delta must be a number, not {delta}")
     return _huber(real_number("huber's delta", delta))
 
 
@@ -107,6 +110,13 @@ def _trace(loss: RowLoss) -> Hashable:
             "the loss must be a function of (prediction, y), written with jax.numpy: "
             + str(error).partition("\n")[0]
         ) from error
+    if traced.out_avals[0].shape != (8,) or len(traced.out_avals) > 1:
+        raise DataError(
+            "the loss must return one value for each row: given predictions of shape (8,), "
+            f"it returned shape {traced.out_avals[0].shape}"
+        )
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise DataError("the loss reads a traced value: use gdjax.descend for such a cost")
     return str(traced), *(np.asarray(constant).tobytes() for constant in traced.consts)
 
 

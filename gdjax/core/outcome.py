@@ -36,10 +36,10 @@ class Status:
         return (self == other) ^ True
 
     def __getitem__(self, index: Any) -> "str | Status":
-        return _status(self.code[index])
+        return status_of(self.code[index])
 
     def __iter__(self) -> Iterator["str | Status"]:
-        return map(_status, self.code)
+        return map(status_of, self.code)
 
     def __len__(self) -> int:
         return len(self.code)
@@ -51,7 +51,7 @@ class Status:
         return repr(self) if is_traced(self.code) else str(np.asarray(self))
 
 
-def _status(code: Any) -> str | Status:
+def status_of(code: Any) -> str | Status:
     return Status(code) if isinstance(code, jax.core.Tracer) or np.ndim(code) else STATUSES[code]
 
 
@@ -79,7 +79,7 @@ class Descent:
     @property
     def status(self) -> str | Status:
         """One of "converged", "step limit" and "diverged"."""
-        return _status(self.code)
+        return status_of(self.code)
 
     @property
     def cost(self) -> jax.Array:

@@ -64,6 +64,12 @@ def iterate(solver: Solver[State], state: State, limit: int) -> Iterator[State]:
         yield state
 
 
+def choose(flag: Array, chosen: State, otherwise: State) -> State:
+    """One of two pytrees, without a branch."""
+    result: State = jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+    return result
+
+
 @jax.custom_batching.custom_vmap
 def any_in_batch(flag: Array) -> Array:
     """The flag itself or, under `vmap`, whether it is set for any member of the batch.

@@ -57,6 +57,14 @@ def as_block(X: Any, y: Any, weights: Any, groups: Array | None, gather: Gather)
     X = as_numbers(X, "X")
     y = np.empty((*X.shape[:1], 0)) if y is None else as_numbers(y, "y")
     weights = None if weights is None else as_numbers(weights, "weights")
+    check_shapes(block := Block(X, y, weights, groups))
+    if _stays_on_devices(X):
+        return shards.own_rows(block, exclusive=gather is not alone)
+    return shards.as_matrices(block.map(shards.whole))
+
+
+def check_shapes(block: Block) -> None:
+    X, y, weights, groups = block
     for name, part, dimensions in (("X", X, 2), ("y", y, 2), ("weights", weights, 1)):
         if part is not None and not 1 <= part.ndim <= dimensions:
             shapes = "(m,) or (m, n)" if dimensions == 2 else "(m,)"
@@ -64,10 +72,6 @@ def as_block(X: Any, y: Any, weights: Any, groups: Array | None, gather: Gather)
     for name, part in (("y", y), ("weights", weights), ("the labels", groups)):
         if part is not None and len(part) != len(X):
             raise DataError(f"X has {len(X)} rows, but {name} has {len(part)}")
-    block = Block(X, y, weights, groups)
-    if _stays_on_devices(X):
-        return shards.own_rows(block, exclusive=gather is not alone)
-    return shards.as_matrices(block.map(shards.whole))
 
 
 def _stays_on_devices(X: Array) -> bool:

@@ -24,7 +24,9 @@ from gdjax.errors import DataError, refuse_fork
 
 AXES = ("rows", "columns")
 FETCH_CELLS = 2**23  # brought to the host at a time
-TRACED = "gdjax cannot fit or predict inside jit, vmap or grad: use gdjax.descend there"
+TRACED = (
+    "gdjax cannot fit or predict inside jit, vmap or grad: use gdjax.solve or gdjax.descend there"
+)
 
 Device: TypeAlias = Any  # JAX gives it no type
 

@@ -1,22 +1,30 @@
 """The well-scaled columns that a fit works in, and the way back to the user's units.
 
-Three sets of coefficients describe one model. β belongs to the basis: monomials of the shifted,
+Three sets of coefficients describe one model. β belongs to the design: monomials of the shifted,
 scaled columns. τ = Tβ belongs to monomials of the columns scaled but not shifted. θ is τ in the
 user's units. All three have shape (p, k), and row 0 is the intercept, which is 0 if there is none.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from gdjax.arrays import Loose as Array
-from gdjax.arrays import namespace
+from gdjax.arrays import A, Array, Floats, namespace
 from gdjax.data.block import Block
 from gdjax.design.terms import Terms, binomial_expansion
-from gdjax.linalg.double_double import DoubleDouble, dot, each_part, exact_sum, rounded, widened
+from gdjax.linalg.double_double import (
+    MAX_SLICES,
+    DoubleDouble,
+    Precise,
+    dot,
+    each_part,
+    exact_sum,
+    rounded,
+    widened,
+)
 
 STATIC = {"static": True}
 NARROW = 16  # NumPy is slow along rows shorter than this
@@ -27,21 +35,21 @@ NARROW = 16  # NumPy is slow along rows shorter than this
 class Shift:
     """u = (x − centre) / scale for each column. Scales are powers of two, so they never round."""
 
-    centre: Array
-    scale: Array
-    moves: bool = field(metadata=STATIC)
-    scales: bool = field(metadata=STATIC)
+    centre: Any  # (n,), NumPy in `fit` and JAX in `solve`
+    scale: Any
+    moves: bool = field(default=True, metadata=STATIC)
+    scales: bool = field(default=True, metadata=STATIC)
 
     @staticmethod
-    def of(centre: Array, scale: Array) -> "Shift":
+    def of(centre: Floats, scale: Floats) -> "Shift":
         return Shift(centre, scale, bool(centre.any()), bool((scale != 1).any()))
 
     def apply(self, x: Array, exact: bool, move: bool = True, by_columns: bool = False) -> Any:
-        """(b, n) of any real type becomes (n, b) float64, or double-double if `exact` needs it."""
-        u, centre = x.T, self.centre[:, None]
-        move = move and self.moves
+        """(b, n) of any real type becomes (n, b) floats, or double-double if `exact` needs it."""
+        u: Any = x.T
+        centre, move = self.centre[:, None], move and self.moves
         if namespace(x, centre) is not np:
-            u = u.astype(np.float64)
+            u = u.astype(centre.dtype)
         else:
             order: Any = "C" if by_columns or (move and len(u) < NARROW) else "K"
             if move and not exact:
@@ -52,10 +60,25 @@ class Shift:
             u = exact_sum(u, -centre) if exact else u - centre
         return each_part(lambda part: part / self.scale[:, None], u) if self.scales else u
 
-    def undo(self, u: Array) -> Array:
+    def undo(self, u: A) -> A:
         """(n, b) back to (b, n)."""
-        u = u * self.scale[:, None] if self.scales else u
-        return (u + self.centre[:, None] if self.moves else u).T
+        x: Any = u * self.scale[:, None] if self.scales else u
+        undone: A = (x + self.centre[:, None] if self.moves else x).T
+        return undone
+
+
+def _cached_on_host(method: Callable[["Design"], Any]) -> Any:
+    """A property that keeps a NumPy result. A traced one would outlive its trace."""
+    key = f"_{method.__name__}"
+
+    def get(design: "Design") -> Any:
+        if namespace(design.inputs.centre) is not np:
+            return method(design)
+        if key not in vars(design):
+            vars(design)[key] = method(design)
+        return vars(design)[key]
+
+    return property(get, doc=method.__doc__)
 
 
 @jax.tree_util.register_dataclass
@@ -79,7 +102,7 @@ class Design:
         if block.weights is None:
             return block
         xp = namespace(block.X, block.weights)
-        weights = block.weights.astype(np.float64) / self.weight_scale
+        weights = block.weights.astype(self.weight_scale.dtype) / self.weight_scale
         block = block._replace(weights=weights)
         if xp is np:
             return block if weights.all() else block.take(weights != 0)
@@ -90,7 +113,7 @@ class Design:
         )
 
     def expand(self, X: Array, exact: bool = False) -> Any:
-        """The basis columns without the constant, as rows: (p − 1, b)."""
+        """The design's columns without the constant, as rows: (p − 1, b)."""
         curved = self.terms.degree > 1
         u = self.inputs.apply(X, exact, by_columns=curved or exact)
         u = widened(u) if exact and curved else u
@@ -100,73 +123,87 @@ class Design:
         return self.terms.evaluate(x, u)
 
     def _moved_by(self, centre: Array) -> Any:
-        """The matrix that turns coefficients of monomials of (x + centre) into those of x."""
-        column = centre[:, None] if self.terms.degree < 2 else widened(centre[:, None])
-        powers = self.terms.evaluate(column, column)
-        if self.terms.degree < 2:
-            matrix = np.eye(self.terms.count)
-            matrix[0, 1:] = powers[:, 0]
-            return matrix
-        f, e, g, count = binomial_expansion(self.terms, not self.intercept)
-        powers = DoubleDouble(np.append(1.0, powers.hi), np.append(0.0, powers.lo))
-        entries = powers[g] * count.astype(float)
-        wide = widened(np.zeros((self.terms.count, self.terms.count)))
-        wide.hi[f, e], wide.lo[f, e] = entries.hi, entries.lo
-        return wide
+        """The matrix that turns coefficients of monomials of (x + centre) into those of x.
 
-    @cached_property
+        On the host it is a double-double where the terms are curved.
+        """
+        xp, p, column = namespace(centre), self.terms.count, centre[:, None]
+        if self.terms.degree < 2:
+            top = xp.append(xp.ones(1, centre.dtype), self.terms.evaluate(column, column))
+            return xp.concatenate([top[None], xp.eye(p - 1, p, 1, dtype=centre.dtype)])
+        f, e, g, count = binomial_expansion(self.terms, not self.intercept)
+        if xp is not np:
+            powers = xp.append(xp.ones(1, centre.dtype), self.terms.evaluate(column, column))
+            entries = powers[g] * count.astype(centre.dtype)
+            return xp.zeros((p, p), centre.dtype).at[f, e].set(entries)
+        powers = self.terms.evaluate(widened(column), widened(column))
+        entries = DoubleDouble(np.append(1.0, powers.hi), np.append(0.0, powers.lo))[g]
+        entries, matrix = entries * count.astype(float), widened(np.zeros((p, p)))
+        matrix.hi[f, e], matrix.lo[f, e] = entries.hi, entries.lo
+        return matrix
+
+    @_cached_on_host
     def unshift(self) -> Any:
         """T, (p, p)."""
         return self._moved_by(-self.inputs.centre / self.inputs.scale)
 
-    @cached_property
+    @_cached_on_host
     def reshift(self) -> Any:
         """T⁻¹, (p, p)."""
         return self._moved_by(self.inputs.centre / self.inputs.scale)
 
-    @cached_property
-    def units(self) -> Array:
+    @_cached_on_host
+    def units(self) -> Any:
         """θ = units · τ · the target's scale, (p, 1)."""
         inverse = 1 / self.inputs.scale[:, None]
-        return np.concatenate([[[1.0]], self.terms.evaluate(inverse, inverse)])
+        xp = namespace(inverse)
+        return xp.concatenate(
+            [xp.ones((1, 1), inverse.dtype), self.terms.evaluate(inverse, inverse)]
+        )
 
-    @cached_property
-    def metric(self) -> Array:
-        """The weights (p,) on τ whose norm is that of θ without its intercept."""
-        return np.append(0, self.units[1:])
+    @_cached_on_host
+    def metric(self) -> Any:
+        """The weights (p, 1) on τ whose norm is that of θ without its intercept."""
+        return namespace(self.units).where(np.arange(self.terms.count)[:, None] > 0, self.units, 0)
 
-    @cached_property
-    def _offset(self) -> Array:
-        offset = np.zeros((self.terms.count, len(self.targets.centre)))
-        offset[0] = self.targets.centre / self.targets.scale
-        return offset
+    @_cached_on_host
+    def offset(self) -> Any:
+        """τ = Tβ + offset, since y is shifted too: (p, k)."""
+        level = (self.targets.centre / self.targets.scale)[None]
+        return namespace(level).where(np.arange(self.terms.count)[:, None] > 0, 0, level)
 
-    def unshifted(self, x: DoubleDouble | Array, slices: int) -> Array:
-        """T·x, (p, j), for directions x in the basis."""
+    def unshifted(self, x: Precise, slices: int) -> Floats:
+        """T·x, (p, j), for directions x in the design."""
         if self.terms.degree > 1:
-            return rounded(dot(self.unshift, x, slices))
+            return np.asarray(rounded(dot(self.unshift, x, slices)))
         return np.concatenate([rounded(dot(self.unshift[:1], x, slices)), rounded(x)[1:]])
 
-    def tau(self, beta: DoubleDouble | Array) -> Array:
+    def tau(self, beta: Precise) -> Floats:
         """τ from β, correct to the last digit however much cancels."""
         if not self.inputs.moves:
-            return rounded(beta + self._offset)
+            return np.asarray(rounded(beta + self.offset))
         if self.terms.degree > 1:
-            return rounded(dot(self.unshift, beta, 3) + self._offset)
-        intercept = (widened(beta) * self.unshift[:1].T).sum() + self._offset[:1]
+            return np.asarray(rounded(dot(self.unshift, beta, MAX_SLICES) + self.offset))
+        intercept = (widened(beta) * self.unshift[:1].T).sum() + self.offset[:1]
         return np.concatenate([intercept.hi, rounded(beta)[1:]])
 
     def beta(self, tau: Array, slices: int = 0) -> Any:
-        return dot(self.reshift, tau, slices) + -self._offset
+        return dot(self.reshift, tau, slices) + -self.offset
 
-    def theta(self, tau: Array) -> Array:
-        return tau * self.units * self.targets.scale
+    def theta(self, tau: A) -> A:
+        """In the user's units, and without row 0 if there is no intercept."""
+        theta: A = (tau * self.units * self.targets.scale[None])[self.first :]
+        return theta
 
-    def tau_of(self, theta: Array) -> Array:
-        return theta / self.targets.scale / self.units
+    def tau_of(self, theta: A) -> A:
+        """The inverse of `theta`."""
+        xp = namespace(theta)
+        whole = xp.concatenate([xp.zeros((self.first, theta.shape[1]), theta.dtype), theta])
+        tau: A = whole / self.targets.scale[None] / self.units
+        return tau
 
 
-def combine(terms: DoubleDouble | Array, beta: DoubleDouble | Array, slices: int) -> Any:
+def combine(terms: Precise, beta: Precise, slices: int) -> Any:
     """The model's values βᵀ[1; terms], (k, b)."""
     if not slices:
         return dot(terms.T, beta[1:], 0).T + rounded(beta)[:1].T

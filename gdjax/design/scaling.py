@@ -1,11 +1,11 @@
-"""Choosing the basis from the data, and finding where the data is unusable."""
+"""Choosing the design from the data, and finding where the data is unusable."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Source, outside
 from gdjax.data.dataset import Dataset
@@ -14,17 +14,20 @@ from gdjax.design.terms import Terms
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import power_of_two
 
-SAMPLE_ROWS = 256
+SURVEY_ROWS = 256
+FAR_FROM_ZERO = 1.25  # spreads; a mean beyond it would cost digits if it were not subtracted
+SAFE_EXPONENT = 100  # a linear column within 2 to this power of 1 needs no scaling
+RUN_LENGTH = 2048  # about how many values BLAS adds one after another
 
 
 class Survey(NamedTuple):
     """Of the columns of X and then of y, over rows whose weight is not zero."""
 
-    weight: Array  # the largest
-    share: Array  # Σw, in units of the largest
-    mean: Array
-    spread: Array  # the mean distance from the mean, which unlike a variance cannot overflow
-    reach: Array  # the largest distance from the mean
+    weight: float  # the largest
+    share: float  # Σw, in units of the largest
+    mean: Floats
+    spread: Floats  # the mean distance from the mean, which unlike a variance cannot overflow
+    reach: Floats  # the largest distance from the mean
 
 
 def survey(block: Block) -> Survey | None:
@@ -32,11 +35,11 @@ def survey(block: Block) -> Survey | None:
         block = block.take(block.weights != 0)
     if not len(block.X):
         return None
-    weights = np.ones(len(block.X)) if block.weights is None else block.weights.astype(float)
+    weights = np.ones(len(block.X)) if block.weights is None else np.asarray(block.weights, float)
     return _summarise(np.concatenate([block.X, block.y], axis=1, dtype=float), weights)
 
 
-def _summarise(values: Array, weights: Array) -> Survey:
+def _summarise(values: Floats, weights: Floats) -> Survey:
     largest = weights.max()
     share = (weights / largest).sum()
     weights = weights / largest / share
@@ -56,7 +59,7 @@ def drift(sample: Block, degree: int) -> float:
     values = np.sort(np.column_stack([values, values @ np.cos(np.arange(values.shape[1]) + 1)]), 0)
     exact = (values == np.rint(values)) & (abs(values) < 2 ** (19 / max(1, degree)))
     repeats = ((values[1:] == values[:-1]) & ~exact[1:]).sum(axis=0).max()
-    return float(2048 * repeats / len(values) / np.sqrt(len(values) - repeats))
+    return float(RUN_LENGTH * repeats / len(values) / np.sqrt(len(values) - repeats))
 
 
 def survey_all(dataset: Dataset, loss: Loss) -> Survey:
@@ -112,11 +115,11 @@ def choose_design(found: Survey, terms: Terms, intercept: bool, shift_targets: b
     # A centre of few bits keeps whole numbers exact.
     grain = power_of_two(found.spread) / 16
     centre = np.where(found.spread > 0, np.rint(found.mean / grain) * grain, found.mean)
-    centre *= curved | ((abs(found.mean) > 1.25 * found.spread) & intercept)
+    centre *= curved | ((abs(found.mean) > FAR_FROM_ZERO * found.spread) & intercept)
     scale = power_of_two(found.reach + abs(found.mean - centre))
-    scale[~curved & (abs(np.log2(scale)) < 100)] = 1
+    scale[~curved & (abs(np.log2(scale)) < SAFE_EXPONENT)] = 1
     if not shift_targets:
         centre[n:], scale[n:] = 0, 1
     inputs, targets = Shift.of(centre[:n], scale[:n]), Shift.of(centre[n:], scale[n:])
-    weight_scale = np.asarray(power_of_two(np.sqrt(found.weight)) ** 2 / 4)
+    weight_scale = np.asarray(power_of_two(np.asarray(np.sqrt(found.weight))) ** 2 / 4)
     return Design(terms, intercept, inputs, targets, weight_scale)

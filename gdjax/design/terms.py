@@ -10,8 +10,9 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Bools, Ints
 from gdjax.core.arguments import whole_number
 from gdjax.data.block import Column
 from gdjax.errors import DataError, suggestion
@@ -19,6 +20,7 @@ from gdjax.linalg.double_double import concatenate
 
 Degree: TypeAlias = int | Mapping[Any, int]
 Monomial: TypeAlias = tuple[int, ...]  # sorted column numbers: x₀²x₂ is (0, 0, 2)
+_Selector: TypeAlias = slice | NDArray[np.int32]
 
 MAX_TERMS = 10_000
 MAX_DEGREE = 50
@@ -60,7 +62,16 @@ class Terms:
         return {monomial: number for number, monomial in enumerate(self.monomials)}
 
     @cached_property
-    def _levels(self) -> list[tuple[Any, Any]]:
+    def factors(self) -> Bools:
+        """For each term above degree 1, the columns that it holds."""
+        higher = self.monomials[1 + np.count_nonzero(self.degrees) :]
+        holds = np.zeros((len(higher), len(self.degrees)), bool)
+        for row, monomial in zip(holds, higher, strict=True):
+            row[list(monomial)] = True
+        return holds
+
+    @cached_property
+    def _levels(self) -> list[tuple[_Selector, _Selector]]:
         """For each degree: every term's parent within the degree below, and its last factor."""
         levels, start = [], 0
         for _, group in groupby(self.monomials[1:], len):
@@ -85,7 +96,9 @@ class Terms:
     def names(self, columns: Sequence[str]) -> tuple[str, ...]:
         def name(monomial: Monomial) -> str:
             powers = Counter(monomial).items()
-            return "*".join(columns[j] + f"^{power}" * (power > 1) for j, power in powers)
+            return "*".join(
+                f"{columns[j]}^{power}" if power > 1 else columns[j] for j, power in powers
+            )
 
         return (
             "intercept",
@@ -93,14 +106,17 @@ class Terms:
         )
 
 
-def _selector(numbers: list[int]) -> slice | Array:
-    """A slice where possible, because it copies nothing."""
+def _selector(numbers: list[int]) -> _Selector:
+    """A slice where possible, because it copies nothing.
+
+    JAX remembers how it cast an array even after the x64 setting changes, so int32 needs no cast.
+    """
     run = range(numbers[0], numbers[0] + len(numbers))
-    return slice(run.start, run.stop) if numbers == list(run) else np.array(numbers)
+    return slice(run.start, run.stop) if numbers == list(run) else np.array(numbers, np.int32)
 
 
 @lru_cache(maxsize=32)
-def binomial_expansion(terms: Terms, keep_first: bool) -> Array:
+def binomial_expansion(terms: Terms, keep_first: bool) -> Ints:
     """Entries (f, e, g, count) such that term e at x + c is Σ count · term f at x · term g at c.
 
     With `keep_first`, the first factor of each term is not moved by c.

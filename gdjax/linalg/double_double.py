@@ -7,22 +7,22 @@ an add cannot change the result.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from gdjax.arrays import EPS, matmul, namespace
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import EPS, A, Array, matmul, namespace
 
 MAX_SLICES = 3
 MOST_TERMS = 2**15  # in one sum, for `roundoff` to hold
 
 
-def power_of_two(size: Array) -> Array:
+def power_of_two(size: A) -> A:
     """The least power of two above each size, or 1 for a size of 0."""
     xp = namespace(size)
-    return xp.ldexp(1.0, xp.frexp(size)[1])
+    power: A = xp.ldexp(xp.ones_like(size), xp.frexp(size)[1])
+    return power
 
 
 @jax.tree_util.register_dataclass
@@ -30,8 +30,8 @@ def power_of_two(size: Array) -> Array:
 class DoubleDouble:
     """The unevaluated sum hi + lo, with about 32 digits. `hi` is the nearest float64."""
 
-    hi: Array
-    lo: Array
+    hi: Any  # arrays of either library
+    lo: Any
 
     __array_ufunc__ = None  # stops NumPy from treating it as one element
 
@@ -45,12 +45,12 @@ class DoubleDouble:
     def __neg__(self) -> "DoubleDouble":
         return DoubleDouble(-self.hi, -self.lo)
 
-    def __add__(self, other: "DoubleDouble | Array") -> "DoubleDouble":
+    def __add__(self, other: "Precise") -> "DoubleDouble":
         total = exact_sum(self.hi, rounded(other))
         rest = self.lo + other.lo if isinstance(other, DoubleDouble) else self.lo
         return _renormalised(total.hi, total.lo + rest)
 
-    def __mul__(self, other: "DoubleDouble | Array") -> "DoubleDouble":
+    def __mul__(self, other: "Precise") -> "DoubleDouble":
         (a, a_low), (b, b_low) = _halves(self.hi), _halves(rounded(other))
         top = _renormalised(a * b, a * b_low + a_low * b)
         rest = top.lo + a_low * b_low + self.lo * rounded(other)
@@ -69,20 +69,23 @@ class DoubleDouble:
     __rmul__ = __mul__
 
 
-def rounded(x: DoubleDouble | Array) -> Array:
+Precise: TypeAlias = Array | DoubleDouble  # in whichever precision was needed
+
+
+def rounded(x: Precise) -> Any:
     return x.hi if isinstance(x, DoubleDouble) else x
 
 
-def widened(x: DoubleDouble | Array) -> DoubleDouble:
+def widened(x: Precise) -> DoubleDouble:
     return x if isinstance(x, DoubleDouble) else DoubleDouble(x, namespace(x).zeros_like(x))
 
 
-def each_part(move: Callable[[Array], Array], x: DoubleDouble | Array) -> Any:
+def each_part(move: Callable[[Any], Any], x: Precise) -> Any:
     """Apply a linear map that does not round, such as a scaling by powers of two."""
     return DoubleDouble(move(x.hi), move(x.lo)) if isinstance(x, DoubleDouble) else move(x)
 
 
-def concatenate(pieces: Sequence[DoubleDouble | Array]) -> Any:
+def concatenate(pieces: Sequence[Precise]) -> Any:
     xp = namespace(*map(rounded, pieces))
     if not any(isinstance(piece, DoubleDouble) for piece in pieces):
         return xp.concatenate(pieces)
@@ -102,7 +105,7 @@ def _renormalised(large: Array, small: Array) -> DoubleDouble:
     return DoubleDouble(total, small - (total - large))
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
+def _halves(x: Any) -> tuple[Array, Array]:
     """Two parts of 26 bits each, whose products are exact."""
     high = ((x.view(np.int64) + (1 << 26)) & -(1 << 27)).view(np.float64)
     return high, x - high
@@ -114,11 +117,11 @@ def roundoff(slices: int) -> float:
 
 
 def slices_for(error: float) -> int:
-    """The fewest cuts whose roundoff is below an error, or else the most that help."""
+    """The fewest slices whose roundoff is below an error, or else the most that help."""
     return next((slices for slices in range(MAX_SLICES) if roundoff(slices) <= error), MAX_SLICES)
 
 
-def dot(a: DoubleDouble | Array, b: DoubleDouble | Array, slices: int) -> Any:
+def dot(a: Precise, b: Precise, slices: int) -> Any:
     """The product of matrices a (i, n) and b (n, j): float64 for 0 slices, or else double-double.
 
     Each slice takes the next 19 bits or more off both factors, on a grid so coarse that BLAS
@@ -146,9 +149,7 @@ def dot(a: DoubleDouble | Array, b: DoubleDouble | Array, slices: int) -> Any:
     return total
 
 
-def _sliced(
-    x: DoubleDouble | Array, axis: int, bits: int, slices: int
-) -> tuple[list[Array], list[Array]]:
+def _sliced(x: Precise, axis: int, bits: int, slices: int) -> tuple[list[Array], list[Array]]:
     """Leading slices of x on ever finer grids, and what remains after each."""
     rest = rounded(x)
     top = power_of_two(abs(rest).max(axis=axis, keepdims=True))

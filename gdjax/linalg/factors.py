@@ -4,21 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import EPS, Floats
+
+LEAF = 32  # the half-width below which LAPACK's general inverse is as quick
+WORST_ERROR = 0.1  # of a whitener; beyond it the factor is mostly rounding, and is shifted
 
 
 class Cholesky(NamedTuple):
-    factor: Array  # upper triangular U, with UᵀU ≈ the matrix
-    whitener: Array  # U⁻¹
+    factor: Floats  # upper triangular U, with UᵀU ≈ the matrix
+    whitener: Floats  # U⁻¹
     slack: float  # the error of UᵀU, relative to the diagonal
-    sizes: Array  # the roots of the diagonal
+    sizes: Floats  # the roots of the diagonal
 
 
-def inverse(upper: Array) -> Array:
+def inverse(upper: Floats) -> Floats:
     """By halves, which takes an eighth of the work of a general inverse."""
     half = len(upper) // 2
-    if half < 32:
+    if half < LEAF:
         return np.linalg.inv(upper)
     result = np.zeros_like(upper)
     top = result[:half, :half] = inverse(upper[:half, :half])
@@ -27,7 +29,7 @@ def inverse(upper: Array) -> Array:
     return result
 
 
-def cholesky(square: Array, roundoff: float) -> Cholesky:
+def cholesky(square: Floats, roundoff: float) -> Cholesky:
     """Factor a matrix that may be singular to rounding, by adding to its diagonal if need be.
 
     A column of zeros stays zero in U, and is left alone by the whitener.
@@ -42,13 +44,13 @@ def cholesky(square: Array, roundoff: float) -> Cholesky:
         except np.linalg.LinAlgError:
             continue
         whitener = inverse(factor)
-        if shift or roundoff * np.square(whitener).sum() < 0.1:
+        if shift or roundoff * np.square(whitener).sum() < WORST_ERROR:
             return Cholesky(
                 factor * sizes, whitener / divisor[:, None], shift + 4 * roundoff, sizes
             )
     raise ArithmeticError("a matrix of sums of squares is not positive")
 
 
-def triangle(rows: Array) -> Array:
+def triangle(rows: Floats) -> Floats:
     """R of a QR factorisation. Taking large rows first keeps the digits of small ones."""
     return np.linalg.qr(rows[np.argsort(-abs(rows).max(axis=1, initial=0))], mode="r")

@@ -8,17 +8,17 @@ import numpy as np
 
 from gdjax.arrays import Loose as Array
 from gdjax.arrays import matmul, namespace
-from gdjax.core.losses import Loss, squared
+from gdjax.core.losses import Loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import Sums
 from gdjax.design.design import Design, combine
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import dot, rounded
-from gdjax.linalg.factors import inverse
+from gdjax.linalg.factors import cholesky, inverse
 from gdjax.solvers.evaluate import differentiate
-from gdjax.solvers.minimum import Minimum
-from gdjax.solvers.refine import residuals
+from gdjax.solvers.least_squares import residuals
+from gdjax.solvers.problem import Minimum
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,16 @@ class Covariance:
         return size * np.hypot.reduce(self.spread(directions / size), axis=2).T
 
 
-def uncertainty(dataset: Dataset, minimum: Minimum, loss: Loss, kind: str) -> Covariance | None:
+def covariance(minimum: Minimum, kind: str) -> Covariance | None:
     """At the minimum of a cost with no penalty. None if no row is left to estimate it from."""
-    design, frame = minimum.design, minimum.frame
-    rows, rank, z = minimum.rows, frame.rank, minimum.course[-1].z
+    dataset, loss = minimum.problem.dataset, minimum.problem.loss
+    design, frame = minimum.problem.design, minimum.problem.whitening
+    rows, rank, z = minimum.rows, frame.rank, minimum.end.z
     if not rank or (rows <= rank and not loss.likelihood):
         return None
-    matrix, upper = frame.matrix, minimum.upper
-    if loss is not squared:
+    matrix = frame.whitener
+    if minimum.hessian is not None:
+        upper = cholesky(minimum.hessian, 0).factor
         matrix, z = dot(matrix, inverse(upper), frame.slices), upper @ z
     freedom = f_freedom = float(rows - rank)
     slopes = slice(1 - design.first, None)
@@ -72,7 +74,7 @@ def uncertainty(dataset: Dataset, minimum: Minimum, loss: Loss, kind: str) -> Co
         (design.unshifted(matrix, frame.slices) * design.units)[design.first :],
         rounded(matrix),
         roots * design.targets.scale[:, None, None],
-        freedom if kind == "classical" and loss is squared else math.inf,
+        freedom if kind == "classical" and loss.quadratic else math.inf,
         frame.identified[design.first :],
         wald / len(z[slopes]),
         f_freedom,
@@ -87,7 +89,7 @@ def _wald(z: Array, variance: Array) -> float:
 
 def _scores(block: Block, design: Design, beta: Any, frame: Any, loss: Loss, slices: int) -> Sums:
     """Whitened columns (r, b), and each row's weighted slope (k, b) and curvature (b,)."""
-    if loss is squared:
+    if loss.quadratic:
         terms, residual = residuals(block, design, beta, max(slices, 1))
         ones = namespace(block.X).ones(len(block.X))
         curvature = ones if block.weights is None else block.weights
@@ -125,8 +127,12 @@ def _sandwich(
     dataset: Dataset, minimum: Minimum, frame: Any, loss: Loss, kind: str
 ) -> tuple[Array, float]:
     """The covariance of the whitened coefficients (k, r, r), and its degrees of freedom."""
-    design, beta, slices = minimum.design, minimum.course[-1].beta, minimum.frame.slices
-    rows, rank, weight = minimum.rows, minimum.frame.rank, np.asarray(minimum.weight)
+    design, beta, slices = (
+        minimum.problem.design,
+        minimum.end.beta,
+        minimum.problem.whitening.slices,
+    )
+    rows, rank, weight = minimum.rows, minimum.problem.whitening.rank, np.asarray(minimum.weight)
     freedom = max(1, rows - rank)
     if kind != "clustered":
         power = {"HC2": 0.5, "HC3": 1.0}.get(kind, 0.0)

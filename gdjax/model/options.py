@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import A, Floats, namespace
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.core.losses import Loss, RowLoss, as_loss
 from gdjax.data.arrays import as_numbers
-from gdjax.design.terms import Degree
+from gdjax.design.terms import Degree, Terms
 from gdjax.errors import DataError, suggestion
+from gdjax.solvers.plain_descent import Update
+from gdjax.solvers.problem import Specification
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3")
 
@@ -65,7 +67,7 @@ class Options:
         for name in ("intercept", "standardize"):
             if np.ndim(getattr(self, name)) or getattr(self, name) not in (True, False):
                 raise DataError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if self.batch_size and not self.textbook:
+        if self.batch_size and not self.sets_update:
             raise DataError("batch_size needs a learning_rate or an optimizer")
         if self.learning_rate is not None and self.optimizer is not None:
             raise DataError("give learning_rate or optimizer, not both")
@@ -84,7 +86,7 @@ class Options:
         return as_loss(self.loss)
 
     @property
-    def textbook(self) -> bool:
+    def sets_update(self) -> bool:
         """Whether the user chose the update, which then runs on the user's own columns."""
         return self.learning_rate is not None or self.optimizer is not None
 
@@ -100,16 +102,27 @@ class Options:
     def clusters(self) -> Any:
         return self.cov if self.covariance == "clustered" else None
 
-    def start(self, terms: int, targets: int) -> Array:
-        """θ₀ as (p, k), where row 0 is the intercept's whether or not there is one."""
-        theta, first = np.zeros((terms, targets)), 0 if self.intercept else 1
-        if self.theta0 is not None:
-            given = np.asarray(as_numbers(self.theta0, "theta0"), float)
-            given = given.reshape(-1, 1) if given.ndim < 2 else given
-            if given.shape != theta[first:].shape or not np.isfinite(given).all():
-                shape = theta[first:, 0].shape if targets == 1 else theta[first:].shape
-                raise DataError(
-                    f"theta0 must be finite with shape {shape}, not {self.theta0!r:.80}"
-                )
-            theta[first:] = given
-        return theta
+    def specification(self, terms: Terms) -> Specification:
+        intercept, standardize = bool(self.intercept), bool(self.standardize)
+        return Specification(terms, intercept, self.row_loss, self.l2, self.l1, standardize)
+
+    @property
+    def update(self) -> Update:
+        return Update(**{name: getattr(self, name) for name in Update._fields})
+
+    def start(self, terms: int, targets: int) -> Floats | None:
+        """θ₀ as a matrix, with a row for each θ in use and a column for each target."""
+        if self.theta0 is None:
+            return None
+        given = np.asarray(as_numbers(self.theta0, "theta0"), float)
+        if not np.isfinite(given).all():
+            raise DataError(f"theta0 must be finite, not {self.theta0!r:.80}")
+        return self.shaped_start(given, terms, targets)
+
+    def shaped_start(self, theta0: A, terms: int, targets: int) -> A:
+        rows = terms if self.intercept else terms - 1
+        matrix: A = namespace(theta0).reshape(theta0, (-1, 1)) if theta0.ndim < 2 else theta0
+        if matrix.shape != (rows, targets):
+            shape = (rows,) if targets == 1 else (rows, targets)
+            raise DataError(f"theta0 must have shape {shape}, not {theta0.shape}")
+        return matrix

@@ -4,17 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Loose as Array
-from gdjax.arrays import matmul
-from gdjax.core.losses import Loss, squared
+from gdjax.arrays import Array, matmul
+from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Source
 from gdjax.data.dataset import Dataset
-from gdjax.data.devices import Sums
 from gdjax.design.design import Design, combine
-from gdjax.design.scaling import SAMPLE_ROWS, survey, survey_all
+from gdjax.design.scaling import SURVEY_ROWS, survey, survey_all
 from gdjax.linalg.double_double import DoubleDouble, rounded
 from gdjax.model.predictor import Predictor
-from gdjax.solvers.evaluate import Tally, differentiate
+from gdjax.solvers.evaluate import LossSums, differentiate
 from gdjax.solvers.gram import root_weights, row_squares
 
 
@@ -28,33 +26,42 @@ class Score(NamedTuple):
     left_out: int  # for a missing value or an unseen category
 
 
+class Misses(NamedTuple):
+    """Weighted sums over rows, of the scaled targets."""
+
+    rows: Any  # not weighted
+    weight: Any
+    centred: Any  # of y less a pivot near its mean, (k,)
+    squares: Any  # of that, squared
+    missed: Any  # of y less the mean response, squared
+    of_loss: Any  # `LossSums` as a vector; None for the squared loss, which is `missed` halved
+
+
 def misses(
     block: Block, design: Design, beta: DoubleDouble, pivot: Array, loss: Loss, slices: int
-) -> Sums:
-    """Sums over rows of the scaled targets. `pivot` (k,) is near their mean."""
+) -> Misses:
     block = design.weighed(block)
     h = rounded(combine(design.expand(block.X, slices > 0), beta, slices))
     y, root = design.targets.apply(block.y, exact=False), root_weights(block)
     centred, missed = (y - pivot[:, None]) * root[None], (y - loss.mean(h)) * root[None]
-    sums = (matmul(root, root), matmul(centred, root), row_squares(centred), row_squares(missed))
-    tally = () if loss is squared else differentiate(h[0], block, pivot[0], loss, False)[:1]
-    return ((root != 0).sum(), *sums, *tally)
+    of_loss = None if loss.quadratic else differentiate(h[0], block, pivot[0], loss, False).sums
+    sums = matmul(root, root), matmul(centred, root), row_squares(centred), row_squares(missed)
+    return Misses((root != 0).sum(), *sums, of_loss)
 
 
-def score(model: Predictor, rows: Source) -> Score:
-    targets, loss, k = model.design.targets, model.loss, len(rows.targets)
-    dataset = Dataset(rows, model.width).exact
+def score(model: Predictor, source: Source) -> Score:
+    targets, loss, k = model.design.targets, model.loss, len(source.targets)
+    dataset = Dataset(source, model.width).exact
     with np.errstate(all="ignore"):
-        found = survey(dataset.sample(SAMPLE_ROWS)) or survey_all(dataset, loss)
+        found = survey(dataset.sample(SURVEY_ROWS)) or survey_all(dataset, loss)
         arguments = model.design, model.beta, (found.mean[-k:] - targets.centre) / targets.scale
         sums = dataset.reduce(misses, *arguments, loss=loss, slices=model.slices)
-        count, weight, centred, squares, missed, *rest = sums
-        tally = Tally(*rest[0]) if rest else None
-        if not np.isfinite(missed).all() or (tally and tally.outside):
+        of_loss = None if sums.of_loss is None else LossSums(*sums.of_loss)
+        if not np.isfinite(sums.missed).all() or (of_loss and of_loss.outside):
             survey_all(dataset, loss)  # raises if the rows are at fault
-        scatter = squares - centred**2 / weight
-        r2 = np.where(scatter > 0, 1 - missed / scatter, missed == 0)
-        rmse = np.sqrt(missed / weight) * targets.scale
-        mean_loss = np.array([tally.loss / weight]) if tally else rmse**2 / 2
+        scatter = sums.squares - sums.centred**2 / sums.weight
+        r2 = np.where(scatter > 0, 1 - sums.missed / scatter, sums.missed == 0)
+        rmse = np.sqrt(sums.missed / sums.weight) * targets.scale
+        mean_loss = np.array([of_loss.loss / sums.weight]) if of_loss else rmse**2 / 2
     figures = [float(each[0]) if k == 1 else each for each in (r2, rmse, mean_loss)]
-    return Score._make([*figures, int(count), rows.left_out.missing + rows.left_out.unseen])
+    return Score._make([*figures, int(sums.rows), source.left_out.missing + source.left_out.unseen])

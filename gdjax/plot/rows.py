@@ -10,7 +10,7 @@ from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.design.scaling import first_fault
 from gdjax.errors import DataError
-from gdjax.model.problem import width_of
+from gdjax.model.inputs import width_of
 from gdjax.model.result import Fit
 
 Result = TypeVar("Result")

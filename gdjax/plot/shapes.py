@@ -133,12 +133,13 @@ def _scene(
 
 def _view(fit: Fit, cost: Slice, path: Floats | None) -> tuple[Floats, Floats]:
     """A box around the minimum that holds the fit and the path, or else a whole contour."""
-    hessian = cost.hessian + np.diag(cost.l2)
+    l2 = np.square(cost.penalty.ridge[:, 0])
+    hessian = cost.hessian + np.diag(l2)
     sizes = np.sqrt(np.where(hessian.diagonal() > 0, hessian.diagonal(), 1))
     inverse = np.linalg.pinv(hessian / sizes / sizes[:, None], SINGULAR) / sizes / sizes[:, None]
     centre = cost.theta
     if fit.loss == "squared" and not fit.l1:  # a run may have stopped short of it
-        centre = centre - inverse @ (cost.gradient + cost.l2 * cost.theta)
+        centre = centre - inverse @ (cost.gradient + l2 * cost.theta)
     points = np.vstack([cost.theta, cost.theta if path is None else path])
     reach = 1.15 * abs(points - centre).max(axis=0)
 

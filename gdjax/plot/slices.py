@@ -11,6 +11,7 @@ import numpy as np
 
 from gdjax.arrays import Floats
 from gdjax.core.losses import Loss
+from gdjax.core.objective import Penalty
 from gdjax.data.block import Block
 from gdjax.data.devices import float64_on
 from gdjax.data.sums import add
@@ -18,8 +19,7 @@ from gdjax.errors import DataError
 from gdjax.model.result import Fit
 from gdjax.plot.rows import FitRows
 from gdjax.solvers.evaluate import differentiate
-from gdjax.solvers.gram import compress
-from gdjax.solvers.penalty import Penalty
+from gdjax.solvers.problem import Specification
 
 CURVATURE_ROWS = 4096  # sampled for the remainder, which then has an error of about 2%
 
@@ -36,8 +36,7 @@ class Slice:
     level: float  # J(θ), less the penalty on these parameters
     gradient: Floats  # (d,), of the mean loss
     hessian: Floats  # (d, d)
-    l2: Floats  # (d,), the factors of θ²/2
-    l1: Floats  # (d,), and of |θ|
+    penalty: Penalty  # on these parameters
     loss: Loss
     sample: Floats  # (rows, 3 + d): h, y, the weight and the terms
     rows: int
@@ -55,7 +54,7 @@ class Slice:
             with float64_on():
                 flat = _remainder(moves.reshape(-1, len(self.theta)), self.sample, self.loss)
             remainder = np.asarray(flat).reshape(moves.shape[:-1])
-        penalty = points**2 @ self.l2 / 2 + abs(points) @ self.l1
+        penalty = self.penalty.value(points[..., None])
         return np.asarray(self.level + moves @ self.gradient + remainder + penalty)
 
 
@@ -100,21 +99,13 @@ def cut(fit: Fit, rows: FitRows, chosen: Sequence[int], target: int) -> Slice:
         lost = ": a saved or pickled model has lost its own loss" if loss.name == "custom" else ""
         raise DataError(f"J is not finite on these rows{lost}")
 
-    theta, metric = fit.theta.reshape(len(fit.theta), -1), _metric(fit, rows)
+    wanted = Specification(design.terms, fit.intercept, loss, fit.l2, fit.l1, fit.standardize)
+    with np.errstate(all="ignore"):
+        penalty = wanted.penalty(rows.dataset)
+    theta, metric = fit.theta.reshape(len(fit.theta), -1), penalty.metric[design.first :]
     others = theta.copy()
     others[chosen, target] = 0
-    level = value / weight + Penalty(fit.l2, fit.l1, metric).change(0 * theta, others)
-    factors = fit.l2 * metric[chosen] ** 2, fit.l1 * metric[chosen]
+    level = value / weight + float(penalty._replace(metric=metric).value(others))
+    own = penalty._replace(metric=metric[list(chosen)])
     derivatives = np.asarray(gradient / weight), np.asarray(hessian / weight)
-    return Slice(theta[chosen, target], level, *derivatives, *factors, loss, sample, count)
-
-
-def _metric(fit: Fit, rows: FitRows) -> Floats:
-    """How the penalty weighs each θ."""
-    design = fit.model.design
-    if not (fit.standardize and (fit.l2 or fit.l1)):
-        return (np.arange(design.terms.count) > 0)[design.first :].astype(float)
-    with np.errstate(all="ignore"):
-        gram = compress(rows.dataset, design.terms, design.intercept, fit.model.loss)
-        penalty = Penalty.of(rows.dataset, gram, fit.l2, fit.l1, True)
-    return np.asarray(penalty.metric / gram.design.units[:, 0])[design.first :]
+    return Slice(theta[chosen, target], level, *derivatives, own, loss, sample, count)

@@ -11,21 +11,21 @@ from itertools import accumulate
 
 import numpy as np
 
-from gdjax.arrays import EPS, matmul
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import EPS, Floats, matmul
 from gdjax.core.losses import squared
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design
-from gdjax.design.scaling import SAMPLE_ROWS, choose_design, survey, survey_all
+from gdjax.design.scaling import SURVEY_ROWS, choose_design, survey, survey_all
 from gdjax.design.terms import Terms
 from gdjax.linalg.factors import cholesky
 from gdjax.solvers.gram import Gram, root_weights
 
+CHOLESKY_ERROR = 1e-10  # the most at which it may take the place of QR
 WIDE = 16  # columns from which Cholesky is so much faster than QR that it is worth a try
 
 
-def merged(*tables: Array) -> Array:
+def merged(*tables: Floats) -> Floats:
     """One table for the rows of all."""
     rows = np.concatenate(tables) if len(tables) > 1 else tables[0]
     height, width = rows.shape
@@ -33,12 +33,12 @@ def merged(*tables: Array) -> Array:
         return rows
     if height > 2 * width >= 2 * WIDE and np.isfinite(square := matmul(rows.T, rows)).all():
         factor, whitener, slack, sizes = cholesky(square, EPS)
-        if slack * np.square(sizes[:, None] * whitener).sum() < 1e-10:
+        if slack * np.square(sizes[:, None] * whitener).sum() < CHOLESKY_ERROR:
             return factor
     return np.linalg.qr(rows, mode="r")
 
 
-def gram_of(table: Array, design: Design, rows: int) -> Gram:
+def gram_of(table: Floats, design: Design, rows: int) -> Gram:
     square, p = table.T @ table, design.terms.count
     weight = float(square[0, 0])
     square /= weight
@@ -46,11 +46,11 @@ def gram_of(table: Array, design: Design, rows: int) -> Gram:
     return Gram(design, *means, weight, rows, log_weight=0, roundoff=EPS, drift=0)
 
 
-def tabulate(dataset: Dataset, design: Design, groups: int) -> list[Array]:
+def tabulate(dataset: Dataset, design: Design, groups: int) -> list[Floats]:
     p = design.terms.count
     width = p + len(design.targets.scale)
 
-    def of_block(block: Block) -> list[tuple[int, Array]]:
+    def of_block(block: Block) -> list[tuple[int, Floats]]:
         block = design.weighed(block)
         codes = np.asarray(block.groups)
         block = block.take(np.argsort(codes, kind="stable"))
@@ -64,7 +64,7 @@ def tabulate(dataset: Dataset, design: Design, groups: int) -> list[Array]:
         parts = np.split(columns.T, counts[present].cumsum())
         return list(zip(present.tolist(), map(merged, parts[:-1]), strict=True))
 
-    waiting: dict[int, list[Array]] = defaultdict(list)
+    waiting: dict[int, list[Floats]] = defaultdict(list)
     for tables in dataset.scan(of_block):
         for group, table in tables:
             waiting[group].append(table)
@@ -76,9 +76,9 @@ def tabulate(dataset: Dataset, design: Design, groups: int) -> list[Array]:
 
 def tabulate_afresh(
     dataset: Dataset, terms: Terms, intercept: bool, groups: int
-) -> tuple[Design, list[Array]]:
-    """One pass in a basis chosen from a sample, or three where the sample misleads."""
-    if found := survey(dataset.sample(SAMPLE_ROWS)):
+) -> tuple[Design, list[Floats]]:
+    """One pass in a design chosen from a sample, or three where the sample misleads."""
+    if found := survey(dataset.sample(SURVEY_ROWS)):
         design = choose_design(found, terms, intercept, shift_targets=True)
         tables = tabulate(dataset, design, groups)
         gram = gram_of(np.concatenate(tables), design, 0)
@@ -88,7 +88,7 @@ def tabulate_afresh(
     return design, tabulate(dataset, design, groups)
 
 
-def training_tables(tables: Sequence[Array], forward: bool) -> Iterator[Array]:
+def training_tables(tables: Sequence[Floats], forward: bool) -> Iterator[Floats]:
     """For each fold. Merging from both ends is linear in the folds, and subtracts nothing."""
     if forward:
         return accumulate(tables[:-1], merged)

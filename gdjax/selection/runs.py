@@ -15,8 +15,9 @@ from gdjax.core import loop
 from gdjax.core.arguments import arrays, batch_rows, random_key
 from gdjax.core.drivers import Pace
 from gdjax.core.gradient_descent import GradientDescent, State
+from gdjax.core.objective import Penalty
 from gdjax.core.solver import DIVERGED, RUNNING
-from gdjax.solvers.gradient_descent import Rules, Textbook
+from gdjax.solvers.plain_descent import PlainDescent
 
 STRETCH_CELLS = 2**17  # of θ's history, over all runs, that are held at once
 FREE_ROWS = 2**24  # that a run may read only to measure its excess
@@ -35,55 +36,50 @@ class Runs(NamedTuple):
     diverged: Bools
 
 
-class _QuadraticModel(NamedTuple):
-    """The squared cost around its minimum θ*."""
+class _Excess(NamedTuple):
+    """J(θ) − J(θ*) for the squared loss, as terms that are never negative, so nothing cancels."""
 
-    rows: Floats  # R, (r, p), where RᵀR is the Hessian without the penalties
+    best: Floats  # θ*, (p, k)
+    factor: Floats  # R, (r, p), where RᵀR is the Hessian without the penalties
     subgradient: Floats  # −J′(θ*) without the l1 term, which is that term's subgradient, (p, k)
 
     @staticmethod
-    def of(textbook: Textbook, best: Floats) -> "_QuadraticModel":
-        """`best` is the minimum without penalties, in the frame."""
-        minimum, rules = textbook.minimum, textbook.rules
-        gap = (best - minimum.course[-1].z) * minimum.design.targets.scale
-        subgradient = (textbook.columns.T @ gap).clip(-rules.l1, rules.l1)
-        return _QuadraticModel(
-            textbook.columns, np.where(rules.goal, rules.l1 * np.sign(rules.goal), subgradient)
-        )
+    def of(plain: PlainDescent) -> "_Excess":
+        best, lasso, minimum = np.asarray(plain.goal.theta), plain.penalty.lasso, plain.minimum
+        gap = (plain.least_squares.best - minimum.end.z) * minimum.problem.design.targets.scale
+        subgradient = (plain.factor.T @ gap).clip(-lasso, lasso)
+        return _Excess(best, plain.factor, np.where(best, lasso * np.sign(best), subgradient))
 
-    def excess(self, rules: Rules, theta: jax.Array) -> jax.Array:
-        """J(θ) − J(θ*), as a sum of terms that are never negative, so that nothing cancels."""
-        gap = theta - rules.goal
-        squares = jnp.sum(matmul(self.rows, gap) ** 2) + jnp.sum(rules.l2 * gap**2)
-        return squares / 2 + jnp.sum(abs(theta) * (rules.l1 - self.subgradient * jnp.sign(theta)))
+    def at(self, theta: jax.Array, penalty: Penalty) -> jax.Array:
+        gap = theta - self.best
+        smooth = jnp.sum(matmul(self.factor, gap) ** 2) / 2 + penalty.smooth().value(gap)
+        return smooth + jnp.sum(abs(theta) * (penalty.lasso - self.subgradient * jnp.sign(theta)))
 
 
-def run_rates(textbook: Textbook, rates: Floats, steps: int, make: MakeOptimizer | None) -> Runs:
+def run_rates(plain: PlainDescent, rates: Floats, steps: int, make: MakeOptimizer | None) -> Runs:
     """Run in timed stretches, whose paths are measured and then dropped unless asked for."""
-    options, minimum, start = textbook.options, textbook.minimum, textbook.start
-    model = _QuadraticModel.of(textbook, minimum.table.best.z) if minimum.table else None
-    batch, record_every = batch_rows(options.batch_size, textbook.data), options.record_every
+    update, start = plain.update, plain.start
+    model = _Excess.of(plain) if plain.specification.loss.quadratic else None
+    batch, record_every = batch_rows(update.batch_size, plain.data), update.record_every
     every = 1  # steps between two measurements
     if batch and not model:  # each measurement reads every row
-        every = record_every or 1 + minimum.rows * steps // max(FREE_ROWS, 4 * batch * steps)
+        every = record_every or 1 + len(plain.data[0]) * steps // max(FREE_ROWS, 4 * batch * steps)
     size = every * max(1, min(steps, STRETCH_CELLS // (len(rates) * start.size)) // every)
     costs, measured = np.full((2, len(rates), steps + 1), np.nan)
     paths = (
         np.empty((len(rates), steps // record_every + 1, *start.shape)) if record_every else None
     )
 
-    with textbook.context():
+    with plain.context():
         solver = GradientDescent(
-            textbook.objective,
-            arrays("data", textbook.data),
-            (textbook.rules,),
-            tol=textbook.tol,
+            plain.objective,
+            arrays("data", plain.data),
+            (plain.shared,),
             batch_size=batch,
-            prox=textbook.prox,
-            until=textbook.until,
-            stops_early=options.tol is not None,
+            stops_early=update.stops_early,
+            **update.rules(plain.penalty),
         )
-        key = random_key(options.seed) if batch else None
+        key = random_key(update.seed) if batch else None
         states, measured[:, 0] = _start(rates, solver, make, model, start, key)
         costs[:, 0], done = states.cost, 0
         if paths is not None:
@@ -113,7 +109,7 @@ def run_rates(textbook: Textbook, rates: Floats, steps: int, make: MakeOptimizer
     if every == 1:
         measured[np.isnan(measured)] = np.inf
     if not model:  # so far, J itself
-        least = np.nanmin(measured, initial=minimum.costs[-1])
+        least = np.nanmin(measured, initial=plain.least_cost)
         measured = np.maximum(measured - least, EPS * abs(least))
     return Runs(thetas, costs, measured, paths, taken, np.asarray(states.status) == DIVERGED)
 
@@ -124,9 +120,9 @@ def _at_rate(
     return replace(solver, learning_rate=rate, optimizer=make(rate) if make else None)
 
 
-def _measure(solver: GradientDescent, model: _QuadraticModel | None, theta: jax.Array) -> jax.Array:
+def _measure(solver: GradientDescent, model: _Excess | None, theta: jax.Array) -> jax.Array:
     """J − J* for the squared loss, and otherwise J on all the rows."""
-    return model.excess(solver.shared[0], theta) if model else solver.objective(theta)
+    return model.at(theta, solver.shared[0].penalty) if model else solver.objective(theta)
 
 
 @partial(jax.jit, static_argnames="make")
@@ -134,7 +130,7 @@ def _start(
     rates: Floats,
     solver: GradientDescent,
     make: MakeOptimizer | None,
-    model: _QuadraticModel | None,
+    model: _Excess | None,
     theta: Floats,
     key: jax.Array | None,
 ) -> tuple[State, jax.Array]:
@@ -150,7 +146,7 @@ def _advance(
     states: State,
     solver: GradientDescent,
     make: MakeOptimizer | None,
-    model: _QuadraticModel | None,
+    model: _Excess | None,
     done: int,
     count: int,
     size: int,

@@ -16,8 +16,8 @@ from gdjax.errors import ConvergenceWarning, DataError, warn
 from gdjax.io.frames import is_frame
 from gdjax.io.table import is_table
 from gdjax.model.fit import fit_rows
+from gdjax.model.inputs import has_target_axis, opened, terms_of, width_of
 from gdjax.model.options import Options, listed
-from gdjax.model.problem import has_target_axis, opened, terms_of, width_of
 from gdjax.model.result import Fit, Floats
 from gdjax.selection import folds as dealing
 from gdjax.selection.validate import Validation
@@ -132,7 +132,10 @@ def select(
 
     with opened(X, y, replace(chosen, degree=candidates[0]), labels) as (dataset, _):
         rows = dataset.source
-        models = [terms_of(rows, replace(chosen, degree=degree)) for degree in candidates]
+        models = [
+            terms_of(rows.columns, len(rows.targets), replace(chosen, degree=degree))
+            for degree in candidates
+        ]
         dataset = replace(dataset, width=max(width_of(rows, terms) for terms in models))
         dealt = (
             dealing.by_label(dataset) if labels is not None else _deal(X, dataset, folds, chosen)

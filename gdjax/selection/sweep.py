@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.display import Report, Section
 from gdjax.errors import DataError
+from gdjax.model.inputs import has_target_axis, opened
 from gdjax.model.options import Options, listed
-from gdjax.model.problem import find_minimum, has_target_axis, opened
 from gdjax.model.result import Floats
 from gdjax.selection.runs import run_rates
-from gdjax.solvers.gradient_descent import Textbook
+from gdjax.solvers.plain_descent import PlainDescent
 
 MAX_HISTORY = 2**27  # rates × steps
 
@@ -102,14 +102,15 @@ def sweep(
     chosen = Options.of(options, {"learning_rate": "learning_rates"}, steps=steps, **update)
 
     with opened(X, y, chosen) as (dataset, terms):
-        minimum = find_minimum(dataset, terms, chosen)
-        textbook = Textbook(dataset, minimum, chosen)
-        runs = run_rates(textbook, rates, int(steps), optimizer)
-        stable_rate = textbook.stable_rate if optimizer is None else math.nan
+        theta0 = chosen.start(terms.count, len(dataset.source.targets))
+        plain = PlainDescent(dataset, chosen.specification(terms), theta0, chosen.update)
+        runs = run_rates(plain, rates, int(steps), optimizer)
+        stable_rate = plain.stable_rate if optimizer is None else math.nan
+        least_cost = plain.least_cost
     targets = slice(None) if has_target_axis(dataset.source, y) else 0
     return Sweep(
         learning_rates=rates,
-        names=terms.names(dataset.source.names)[minimum.design.first :],
+        names=terms.names(dataset.source.names)[0 if chosen.intercept else 1 :],
         thetas=runs.thetas[..., targets],
         costs=runs.costs,
         excess=runs.excess,
@@ -117,5 +118,5 @@ def sweep(
         steps=runs.steps,
         diverged=runs.diverged | (rates >= stable_rate),
         stable_rate=stable_rate,
-        least_cost=float(minimum.costs[-1]),
+        least_cost=least_cost,
     )

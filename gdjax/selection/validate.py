@@ -5,38 +5,36 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gdjax.arrays import EPS
-from gdjax.arrays import Loose as Array
-from gdjax.core.losses import squared
+from gdjax.arrays import EPS, Floats, Ints
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, Shift
 from gdjax.design.scaling import survey_all
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.errors import DataError, DivergenceError
-from gdjax.model.fit import fit_model
+from gdjax.model.fit import fit_predictor
 from gdjax.model.options import Options
 from gdjax.model.predictor import Predictor
 from gdjax.model.score import misses
-from gdjax.selection.candidate import RESOLUTION, Trial
+from gdjax.selection.candidate import RESOLUTION, Candidate
 from gdjax.selection.fold_tables import tabulate, tabulate_afresh, training_tables
 from gdjax.selection.folds import Folds
-from gdjax.solvers.evaluate import Tally
+from gdjax.solvers.evaluate import LossSums
 
 
 @dataclass
 class Validation:
     folds: Folds
     models: Sequence[Terms]
-    penalties: Array
+    penalties: Floats
     options: Options
     floor: float = 0.0  # the root mean square error that cannot be told from 0
     failures: list[Exception] = field(default_factory=list)
 
-    def errors(self) -> Array:
+    def errors(self) -> Floats:
         """(2, model, l2, fold). A failed fit has inf, and a fold with nothing to validate NaN."""
         options, folds = self.options, self.folds
         errors = np.full((2, len(self.models), len(self.penalties), len(folds.labels)), np.nan)
-        if options.row_loss is squared and not options.textbook and options.steps is None:
+        if options.row_loss.quadratic and not options.sets_update and options.steps is None:
             # Crossing every column up to the highest degree of any could take far too many terms.
             crossing = any(terms.crossed and terms.degree > 1 for terms in self.models)
             crossed = np.array([terms.crossed and crossing for terms in self.models])
@@ -52,7 +50,7 @@ class Validation:
             errors[:, model, l2, fold] = self._by_fitting(self.models[model], l2, fold)
         return errors
 
-    def _from_tables(self, models: list[Terms], crossed: bool) -> Array:
+    def _from_tables(self, models: list[Terms], crossed: bool) -> Floats:
         folds, intercept = self.folds, bool(self.options.intercept)
         highest = np.max([terms.degrees for terms in models], axis=0)
         union = shared_terms(tuple(highest.tolist()), crossed)
@@ -69,14 +67,14 @@ class Validation:
                 continue
             group = fold + folds.forward
             self._fill(errors[..., fold], models, fold, shared, train, held_out[group])
-            if np.isnan(errors[..., fold]).any():  # a basis of its own suits a fold better
+            if np.isnan(errors[..., fold]).any():  # a design of its own suits a fold better
                 own, parts = tabulate_afresh(folds.training(fold), union, intercept, folds.groups)
                 held = tabulate(folds.validation(fold), own, folds.groups)[group]
                 train = np.concatenate(parts)
                 self._fill(errors[..., fold], models, fold, _Subtables(own), train, held)
         return errors
 
-    def _set_floor(self, design: Design, table: Array) -> None:
+    def _set_floor(self, design: Design, table: Floats) -> None:
         spread = np.linalg.norm(table[:, design.terms.count :], axis=0) / np.linalg.norm(
             table[:, 0]
         )
@@ -86,7 +84,7 @@ class Validation:
         self.floor = max(RESOLUTION * spread * targets.scale + 2 * EPS * abs(targets.centre))
 
     def _fill(
-        self, errors: Array, models: list[Terms], fold: int, within: "_Subtables", *tables: Array
+        self, errors: Floats, models: list[Terms], fold: int, within: "_Subtables", *tables: Floats
     ) -> None:
         """Replace what NaNs the training and validation tables can, in `errors` (2, model, l2)."""
         rows, columns = int(self.folds.training_rows[fold]), self.folds.dataset.source.columns
@@ -94,14 +92,22 @@ class Validation:
         for model, terms in enumerate(models):
             if (missing := np.isnan(errors[0, model])).any():
                 design, used = within[self.folds.terms(fold, terms)]
-                trial = Trial(design, train[:, used], held[:, used], rows, columns, self.options)
-                errors[:, model, missing] = trial.errors(self.penalties[missing])
+                candidate = Candidate(
+                    design,
+                    train[:, used],
+                    held[:, used],
+                    rows,
+                    columns,
+                    self.options.l1,
+                    self.options.standardize,
+                )
+                errors[:, model, missing] = candidate.errors(self.penalties[missing])
 
     def _by_fitting(self, terms: Terms, l2: int, fold: int) -> tuple[float, float]:
         options = replace(self.options, l2=float(self.penalties[l2]), record_every=None)
         training = self.folds.training(fold)
         try:
-            model = fit_model(training, self.folds.terms(fold, terms), options)
+            model = fit_predictor(training, self.folds.terms(fold, terms), options)
         except (DataError, DivergenceError) as error:
             if type(error) not in (DataError, DivergenceError):  # another host has stopped
                 raise
@@ -110,13 +116,13 @@ class Validation:
         return _error(model, training), _error(model, self.folds.validation(fold))
 
 
-class _Subtables(dict[Terms, tuple[Design, Array]]):
-    """For a model within a basis: its own basis, and its columns in the tables."""
+class _Subtables(dict[Terms, tuple[Design, Ints]]):
+    """For a model within a design: its own design, and its columns in the tables."""
 
     def __init__(self, design: Design) -> None:
         self.design = design
 
-    def __missing__(self, terms: Terms) -> tuple[Design, Array]:
+    def __missing__(self, terms: Terms) -> tuple[Design, Ints]:
         whole, inputs = self.design, self.design.inputs
         if not whole.intercept and terms.degree < 2:  # its linear terms are not shifted
             inputs = Shift.of(0 * inputs.centre, inputs.scale)
@@ -131,6 +137,6 @@ def _error(model: Predictor, dataset: Dataset) -> float:
     scale = model.design.targets.scale
     arguments = model.design, model.beta, 0 * scale
     sums = dataset.exact.reduce(misses, *arguments, loss=model.loss, slices=model.slices)
-    _, weight, _, _, missed, *tally = sums
-    error = (Tally(*tally[0]).loss if tally else np.mean(missed * scale * scale)) / weight
+    squares = np.mean(sums.missed * scale * scale)
+    error = (squares if sums.of_loss is None else LossSums(*sums.of_loss).loss) / sums.weight
     return np.inf if np.isnan(error) else float(error)

@@ -1,40 +1,42 @@
-"""The cost of any loss over all the rows, with its gradient and Hessian by autodiff.
+"""The mean of any loss over all the rows, with its gradient and Hessian by autodiff.
 
 Autodiff gives each row's first and second derivative in the prediction, and BLAS carries them
 back through the linear model while the block is still in cache.
 """
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Loose as Array
-from gdjax.arrays import matmul, namespace
+from gdjax.arrays import Array, Bools, Floats, matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.core.objective import total_loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
-from gdjax.data.devices import Sums, float64_on
+from gdjax.data.devices import float64_on
 from gdjax.design.design import Design, combine
-from gdjax.linalg.double_double import rounded
+from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers.gram import bordered
-from gdjax.solvers.whiten import Frame
+from gdjax.solvers.problem import Problem
 
 CELLS = 2**20  # large blocks, since each costs a call into XLA
+LEAST_ROWS = 256  # blocks are padded to a power of two from this on, so few shapes are compiled
+MOST_CANCELLING = 300  # beyond it a Hessian summed in the design would keep under 11 digits
+UNOPPOSED = 1e-20  # the share of a direction's squared moves that is put down to rounding
 
 
-class Tally(NamedTuple):
+class LossSums(NamedTuple):
     """Weighted sums over rows. Those after `outside` come only with the Hessian."""
 
     loss: Any
     weight: Any
     rows: Any  # not weighted
     outside: Any  # rows whose y or weight is not allowed; not weighted
-    slope_squared: Any = 0.0
+    score_squared: Any = 0.0  # of the loss's derivative
     curvature: Any = 0.0
     loss_at_zero: Any = 0.0
     target: Any = 0.0  # of y less a pivot near its mean
@@ -44,81 +46,97 @@ class Tally(NamedTuple):
     constant: Any = 0.0
 
 
+class Derivatives(NamedTuple):
+    sums: Any  # `LossSums` as one vector, which leaves XLA in one transfer
+    scores: Any  # (b,), each row's weighted first derivative
+    curvatures: Any  # (b,), and its second; empty unless asked for
+
+
 @partial(jax.jit, static_argnames=("loss", "second"))
 def _differentiate(
-    h: Array, y: Array, weights: Array, pivot: Array, loss: Loss, second: bool
-) -> tuple[Array, Array, Array]:
-    """A `Tally` as a vector, and each row's weighted first and second derivatives."""
+    h: jax.Array, y: jax.Array, weights: jax.Array, pivot: jax.Array, loss: Loss, second: bool
+) -> Derivatives:
     y = y.astype(h.dtype)
     counts = weights != 0
 
-    def counted(values: Array) -> Array:
+    def counted(values: jax.Array) -> jax.Array:
         return jnp.where(counts, values, 0)
 
-    def total(h: Array) -> Array:
+    def total(h: jax.Array) -> jax.Array:
         return total_loss(h, y, weights, lambda h, y: counted(loss(h, y)))
 
     allowed = (y >= loss.domain[0]) & (y <= loss.domain[1]) & jnp.isfinite(y) & (weights > 0)
-    sizes = weights.sum(), counts.sum(dtype=h.dtype), counted(~allowed).sum(dtype=h.dtype)
+    sizes = weights.sum(), counts.sum(dtype=h.dtype), (counts & ~allowed).sum(dtype=h.dtype)
     if not second:
-        value, slope = jax.value_and_grad(total)(h)
-        return jnp.stack([value, *sizes]), counted(slope), jnp.zeros(0)
-    (value, slope), (_, curvature) = jax.jvp(jax.value_and_grad(total), (h,), (jnp.ones_like(h),))
+        value, scores = jax.value_and_grad(total)(h)
+        return Derivatives(jnp.stack([value, *sizes]), counted(scores), jnp.zeros(0))
+    ones = jnp.ones_like(h)
+    (value, scores), (_, curvatures) = jax.jvp(jax.value_and_grad(total), (h,), (ones,))
     rowwise = [loss(0 * h, y), y - pivot, (y - pivot) ** 2, (y - loss.mean(h)) ** 2]
     rowwise += [loss.likelihood.least(y), loss.likelihood.constant(y)] if loss.likelihood else []
-    rowwise = [slope**2 / weights, curvature, *(weights * each for each in rowwise)]
+    rowwise = [scores**2 / weights, curvatures, *(weights * each for each in rowwise)]
     sums = [value, *sizes, *(counted(each).sum() for each in rowwise)]
-    return jnp.stack(sums), counted(slope), counted(curvature)
+    return Derivatives(jnp.stack(sums), counted(scores), counted(curvatures))
 
 
-def differentiate(h: Array, block: Block, pivot: Array, loss: Loss, second: bool) -> Sums:
-    """`_differentiate` for a block. On the host, padding keeps the compiled shapes few."""
+def differentiate(h: Array, block: Block, pivot: Array, loss: Loss, second: bool) -> Derivatives:
+    """Of the loss at the predictions h (b,), on the host or on a device."""
     rows, xp = len(h), namespace(h)
     parts = [h, block.y[:, 0], xp.ones(rows) if block.weights is None else block.weights]
     if xp is not np:
-        return tuple(_differentiate(*parts, pivot, loss, second))
+        return Derivatives(*_differentiate(*parts, pivot, loss, second))
     parts = [np.asarray(part, float) for part in parts]
-    if extra := max(256, 2 ** (rows - 1).bit_length()) - rows:
+    if extra := max(LEAST_ROWS, 2 ** (rows - 1).bit_length()) - rows:
         parts = [np.concatenate([part, np.zeros(extra)]) for part in parts]
     with float64_on():
-        tally, slope, curvature = map(np.asarray, _differentiate(*parts, pivot, loss, second))
-    return tally, slope[:rows], curvature[:rows]
+        sums, scores, curvatures = map(np.asarray, _differentiate(*parts, pivot, loss, second))
+    return Derivatives(sums, scores[:rows], curvatures[:rows])
+
+
+class _Sums(NamedTuple):
+    """The derivatives along the constant, and along the other columns."""
+
+    of_loss: Array
+    score: Array
+    gradient: Array
+    hessian: Array | None = None
+    sides: Array | None = None
 
 
 def loss_sums(
     block: Block,
     design: Design,
-    beta: Any,
-    frame: Any,
+    beta: Precise,
+    whitener: Precise | None,
     pivot: Array,
     *,
     loss: Loss,
     second: bool,
     slices: int,
-) -> Sums:
-    """A tally, the gradient and perhaps the Hessian, in the basis or else in the given frame."""
+) -> _Sums:
+    """In the design's columns or, given a whitener, in the whitened ones."""
     block = design.weighed(block)
     terms = design.expand(block.X, slices > 0)
     h = rounded(combine(terms, beta, slices))[0]
-    tally, slope, curvature = differentiate(h, block, pivot, loss, second)
-    columns = terms if frame is None else rounded(combine(terms, frame, slices))
-    sums = (tally, slope.sum(), matmul(columns, slope))
+    sums, scores, curvatures = differentiate(h, block, pivot, loss, second)
+    columns = terms if whitener is None else rounded(combine(terms, whitener, slices))
+    found = _Sums(sums, scores.sum(), matmul(columns, scores))
     if not second:
-        return sums
-    if namespace(curvature) is np and (curvature >= 0).all():
-        left = right = columns * np.sqrt(curvature)  # a symmetric product is half the work
+        return found
+    if namespace(curvatures) is np and (curvatures >= 0).all():
+        left = right = columns * np.sqrt(curvatures)  # a symmetric product is half the work
     else:
-        left, right = columns * curvature[None], columns
-    return (*sums, matmul(left, right.T), matmul(columns, curvature))
+        left, right = columns * curvatures[None], columns
+    return found._replace(hessian=matmul(left, right.T), sides=matmul(columns, curvatures))
 
 
-class Measure(NamedTuple):
-    """The mean loss at a point, with its derivatives in the frame."""
+class Evaluation(NamedTuple):
+    """The mean loss at a point, with its derivatives in z."""
 
     loss: float
-    gradient: Array  # (r, 1)
-    hessian: Array | None  # (r, r)
-    tally: Tally
+    gradient: Floats  # (r, 1)
+    hessian: Floats | None  # (r, r)
+    sums: LossSums
 
     @property
     def finite(self) -> bool:
@@ -127,40 +145,50 @@ class Measure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Surface:
+class Evaluator:
+    """Each call is one pass. The rows may be other than those that the problem was made from."""
+
     dataset: Dataset
-    design: Design
-    frame: Frame
-    loss: Loss
-    pivot: Array  # a typical y
-    whiten_rows: bool  # whether the basis is too ill-conditioned to sum a Hessian in
+    problem: Problem
 
-    def measure(self, beta: Any, second: bool) -> Measure:
-        frame, slices = self.frame.matrix, self.frame.slices * self.whiten_rows
-        arguments = (self.design, beta, frame if self.whiten_rows else None, self.pivot)
-        sums = self.dataset.exact.reduce(
-            loss_sums, *arguments, loss=self.loss, second=second, slices=slices, cells=CELLS
+    @cached_property
+    def whitens_rows(self) -> bool:
+        return self.problem.whitening.cancelling(self.problem.gram) > MOST_CANCELLING
+
+    @property
+    def pivot(self) -> Floats:
+        """A typical y."""
+        return np.asarray(self.problem.gram.cross[0, 0])
+
+    def __call__(self, beta: Precise, second: bool) -> Evaluation:
+        design, whitening = self.problem.design, self.problem.whitening
+        whitener, slices, into_z = None, 0, rounded(whitening.whitener).T
+        if self.whitens_rows:
+            whitener, slices = whitening.whitener, whitening.slices
+            into_z = np.eye(whitening.rank + 1)[1:]
+        static = {"loss": self.problem.loss, "second": second, "slices": slices}
+        found = self.dataset.exact.reduce(
+            loss_sums, design, beta, whitener, self.pivot, cells=CELLS, **static
         )
-        tally = Tally(*sums[0])
-        into_frame = np.eye(self.frame.rank + 1)[1:] if self.whiten_rows else rounded(frame).T
-        gradient = into_frame @ np.append(sums[1], sums[2])[:, None] / tally.weight
+        sums = LossSums(*found.of_loss)
+        gradient = into_z @ np.append(found.score, found.gradient)[:, None] / sums.weight
         hessian = None
-        if second:
-            hessian = into_frame @ bordered(sums[3], sums[4], tally.curvature) @ into_frame.T
-            hessian /= tally.weight
-        return Measure(float(tally.loss / tally.weight), gradient, hessian, tally)
+        if found.hessian is not None and found.sides is not None:
+            hessian = into_z @ bordered(found.hessian, found.sides, sums.curvature) @ into_z.T
+            hessian /= sums.weight
+        return Evaluation(float(sums.loss / sums.weight), gradient, hessian, sums)
 
-    def endless(self, directions: Array) -> Array:
+    def separates(self, directions: Floats) -> Bools:
         """Whether every row's loss falls for ever, or stays level, along each direction (p, j)."""
         against, moved = self.dataset.exact.reduce(
-            _opposition, self.design, directions, domain=self.loss.domain
+            _opposition, self.problem.design, directions, domain=self.problem.loss.domain
         )
-        return (against <= 1e-20 * moved) & (moved > 0)
+        return np.asarray((against <= UNOPPOSED * moved) & (moved > 0))
 
 
 def _opposition(
     block: Block, design: Design, directions: Array, domain: tuple[float, float]
-) -> Sums:
+) -> tuple[Array, Array]:
     """A prediction can rise for ever only where y is at its upper end, and likewise fall."""
     block = design.weighed(block)
     moves = combine(design.expand(block.X), directions, 0)

@@ -2,61 +2,77 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, matmul, namespace
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import EPS, Array, Floats, matmul, namespace
 from gdjax.core.losses import Loss, squared
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
-from gdjax.data.devices import Sums
 from gdjax.design.design import Design
-from gdjax.design.scaling import SAMPLE_ROWS, choose_design, drift, survey, survey_all
+from gdjax.design.scaling import SURVEY_ROWS, choose_design, drift, survey, survey_all
 from gdjax.design.terms import Terms
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import rounded
 
+LEAST_SQUARE, GREATEST_SQUARE = 1e-200, 1e200  # leave room for the products that follow
+TPU_LEAST = 1e-10  # the least size whose square, and its low part, lie within float32's range
+TPU_OFFSET = 16  # spreads from 0, beyond which a TPU's 48 bits lose more than its roundoff allows
+# The most of a column's mean square that its mean may hold. High powers need it nearer to 0.
+OFF_CENTRE, HIGH_DEGREE, OFF_CENTRE_IF_HIGH = 0.9999, 8, 0.3
+
+
+class GramSums(NamedTuple):
+    """Weighted sums over some rows. Sums over any rows in one design may be added."""
+
+    terms: Any  # of their products, without the constant: (p − 1, p − 1)
+    term_totals: Any
+    weight: Any
+    cross: Any  # of the terms times the targets
+    target_totals: Any
+    targets: Any  # of their squares
+    rows: Any
+    log_weight: Any
+
 
 @dataclass(frozen=True)
 class Gram:
-    """Weighted means of products of the basis columns A (m, p) and shifted targets Y (m, k)."""
+    """Weighted means of products of the design columns A (m, p) and shifted targets Y (m, k)."""
 
     design: Design
-    square: Array  # AᵀWA / Σw, (p, p)
-    cross: Array  # AᵀWY / Σw, (p, k)
-    targets: Array  # the diagonal of YᵀWY / Σw, (k,)
+    square: Floats  # AᵀWA / Σw, (p, p)
+    cross: Floats  # AᵀWY / Σw, (p, k)
+    targets: Floats  # the diagonal of YᵀWY / Σw, (k,)
     weight: float  # Σw, of the scaled weights
     rows: int  # those whose weight is not zero
     log_weight: float  # Σ log w over those rows, of the scaled weights
     roundoff: float
-    drift: float  # see `survey.drift`
+    drift: float  # see `scaling.drift`
 
     @staticmethod
-    def of(sums: Sums, design: Design, roundoff: float, drift: float = 0) -> "Gram":
-        """From the sum of `gram_of_block`. Sums over any rows in one basis may be added."""
-        inner, sides, weight, cross, target_sums, targets, rows, log_weight = sums
-        square = bordered(inner, sides, weight) / weight
-        cross = np.concatenate([target_sums[None], cross]) / weight
-        sizes = float(weight), int(rows), float(log_weight)
-        return Gram(design, square, cross, targets / weight, *sizes, roundoff, drift)
+    def of(sums: GramSums, design: Design, roundoff: float, drift: float = 0) -> "Gram":
+        weight = float(sums.weight)
+        square = bordered(sums.terms, sums.term_totals, weight) / weight
+        cross = np.concatenate([sums.target_totals[None], sums.cross]) / weight
+        sizes = weight, int(sums.rows), float(sums.log_weight)
+        return Gram(design, square, cross, sums.targets / weight, *sizes, roundoff, drift)
 
     @cached_property
-    def norms(self) -> Array:
-        """The root mean square of each basis column, (p,)."""
+    def norms(self) -> Floats:
+        """The root mean square of each design column, (p,)."""
         return np.sqrt(self.square.diagonal())
 
     @cached_property
-    def spreads(self) -> Array:
+    def spreads(self) -> Floats:
         """The standard deviation of the column that each τ multiplies, (p,); 0 if constant."""
         reshift = rounded(self.design.reshift)
         centred = self.square - np.outer(self.square[0], self.square[0])
         variances = (centred @ reshift * reshift).sum(axis=0)
         rounding = (16 + self.drift) * self.roundoff * (self.norms[1:] @ abs(reshift[1:])) ** 2
-        return np.sqrt(np.where(variances > rounding, variances, 0))
+        return np.sqrt(np.asarray(np.where(variances > rounding, variances, 0), float))
 
-    def error(self, values: Array, left: Array, right: Array) -> Array:
+    def error(self, values: Floats, left: Floats, right: Floats) -> Floats:
         """The likely rounding error in means of products of columns with the given norms."""
         return self.roundoff * (4 * abs(values) + left[:, None] * right * (0.25 + self.drift))
 
@@ -64,11 +80,11 @@ class Gram:
     def in_range(self) -> bool:
         """Whether nothing is NaN, or has come near to overflow or underflow."""
         squares = np.concatenate([self.square.diagonal(), self.targets])
-        vanished = squares < 1e-200
+        vanished = squares < LEAST_SQUARE
         if vanished.any():
             sums = np.concatenate([abs(self.square).sum(axis=0), abs(self.cross).sum(axis=0)])
             vanished &= sums > 0
-        return bool((squares < 1e200).all() and not vanished.any())
+        return bool((squares < GREATEST_SQUARE).all() and not vanished.any())
 
     @property
     def held(self) -> bool:
@@ -80,35 +96,35 @@ class Gram:
         scale = np.concatenate([design.inputs.scale[linear], design.targets.scale])
         spread = scale * np.append(self.norms[1 : 1 + len(linear)], np.sqrt(self.targets))
         sizes = np.concatenate([self.norms, np.sqrt(self.targets), spread, [design.weight_scale]])
-        return bool((sizes > 1e-10).all() and (abs(centre) <= 16 * spread).all())
+        return bool((sizes > TPU_LEAST).all() and (abs(centre) <= TPU_OFFSET * spread).all())
 
     @property
     def centred(self) -> bool:
         """Whether the shift is near enough to the mean. High powers need it nearer."""
         linear = slice(1, 1 + np.count_nonzero(self.design.terms.degrees))
-        most = 0.3 if self.design.terms.degree >= 8 else 0.9999
+        most = OFF_CENTRE_IF_HIGH if self.design.terms.degree >= HIGH_DEGREE else OFF_CENTRE
         offset = self.square[0, linear] ** 2 > most * self.square.diagonal()[linear]
         return not (self.design.intercept and offset.any())
 
 
-def bordered(inner: Array, sides: Array, corner: Array) -> Array:
+def bordered(inner: Array, sides: Array, corner: float) -> Floats:
     """The symmetric matrix with the constant's row and column put in front of `inner`."""
     square = np.empty((len(inner) + 1, len(inner) + 1))
     square[0, 0], square[0, 1:], square[1:, 0], square[1:, 1:] = corner, sides, sides, inner
     return square
 
 
-def root_weights(block: Block) -> Array:
+def root_weights(block: Block) -> Any:
     xp = namespace(block.X)
     return xp.ones(len(block.X)) if block.weights is None else xp.sqrt(block.weights)
 
 
-def row_squares(x: Array) -> Array:
+def row_squares(x: Array) -> Any:
     """Σx² along each row."""
     return matmul(x, x.T)[0] if len(x) == 1 else (x * x).sum(axis=1)
 
 
-def gram_of_block(block: Block, design: Design) -> Sums:
+def gram_of_block(block: Block, design: Design) -> GramSums:
     block = design.weighed(block)
     terms, targets = design.expand(block.X), design.targets.apply(block.y, exact=False)
     root, xp = root_weights(block), namespace(terms)
@@ -117,32 +133,32 @@ def gram_of_block(block: Block, design: Design) -> Sums:
     if block.weights is not None:
         terms, targets = terms * root[None], targets * root[None]
         rows, log_weight = (root != 0).sum(), 2 * xp.log(root + (root == 0)).sum()
-    return (
-        matmul(terms, terms.T),
-        matmul(terms, root),
-        matmul(root, root),
-        matmul(terms, targets.T),
-        matmul(targets, root),
-        row_squares(targets),
-        rows,
-        log_weight,
+    return GramSums(
+        terms=matmul(terms, terms.T),
+        term_totals=matmul(terms, root),
+        weight=matmul(root, root),
+        cross=matmul(terms, targets.T),
+        target_totals=matmul(targets, root),
+        targets=row_squares(targets),
+        rows=rows,
+        log_weight=log_weight,
     )
 
 
 def compress(dataset: Dataset, terms: Terms, intercept: bool, loss: Loss = squared) -> Gram:
-    """One pass in a basis chosen from a sample, or three where the sample misleads."""
-    sample = dataset.sample(SAMPLE_ROWS)
+    """One pass in a design chosen from a sample, or three where the sample misleads."""
+    sample = dataset.sample(SURVEY_ROWS)
 
-    def in_basis(dataset: Dataset, design: Design) -> Gram:
+    def in_design(dataset: Dataset, design: Design) -> Gram:
         sums = dataset.reduce(gram_of_block, design)
         return Gram.of(sums, design, dataset.roundoff, drift(sample, terms.degree))
 
     if found := survey(sample):
-        gram = in_basis(dataset, choose_design(found, terms, intercept, loss is squared))
+        gram = in_design(dataset, choose_design(found, terms, intercept, loss.quadratic))
         if gram.in_range and gram.held and gram.centred:
             return gram
     found = survey_all(dataset, loss)
-    gram = in_basis(dataset.exact, choose_design(found, terms, intercept, loss is squared))
+    gram = in_design(dataset.exact, choose_design(found, terms, intercept, loss.quadratic))
     if not (np.isfinite(gram.square).all() and np.isfinite(gram.targets).all()):
         raise DataError("the values or weights span too wide a range for float64: rescale them")
     return gram

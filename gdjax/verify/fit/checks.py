@@ -17,11 +17,10 @@ from gdjax.data.hosts import together
 from gdjax.design.scaling import survey_all
 from gdjax.design.terms import Terms
 from gdjax.linalg.double_double import rounded
-from gdjax.model.options import Options
-from gdjax.model.problem import width_of
+from gdjax.model.inputs import width_of
 from gdjax.model.result import Fit
-from gdjax.solvers.gradient_descent import CONVERGED
-from gdjax.solvers.minimum import squared_minimum
+from gdjax.solvers.least_squares import LeastSquares, least_squares
+from gdjax.solvers.problem import CONVERGED, Problem, Specification
 from gdjax.verify.audit import Audit, Check, Reference
 from gdjax.verify.fit.minimum import minimum
 from gdjax.verify.fit.oracle import Evaluation, Oracle, total
@@ -66,13 +65,14 @@ def audit(fit: Fit, dataset: Dataset) -> Audit:
     # Judge θ strictly if it is the default solver's answer, or if `predict` uses another θ.
     strict = predictions.verdict == "wrong"
     if fit.loss == "squared":
-        options = Options(
-            intercept=fit.intercept, l2=fit.l2, l1=fit.l1, standardize=fit.standardize
+        design, loss = fit.model.design, fit.model.loss
+        wanted = Specification(design.terms, fit.intercept, loss, fit.l2, fit.l1, fit.standardize)
+        again = least_squares(Problem.of(dataset, wanted))
+        checks.append(_compressed_cost(again, away))
+        default = oracle.scaled(again.problem.design.theta(again.iterates[-1].tau))
+        strict |= not again.problem.penalty.applies and np.allclose(
+            default, theta, rtol=SLACK / 10, atol=0
         )
-        again = squared_minimum(dataset, fit.model.design.terms, options)
-        checks.append(_compressed_cost(again.table, away))
-        default = oracle.scaled(again.design.theta(again.course[-1].tau)[again.design.first :])
-        strict |= not again.penalty and np.allclose(default, theta, rtol=SLACK / 10, atol=0)
     checks += [_cost(here), predictions, _theta(here, strict)]
 
     notes = []
@@ -148,7 +148,7 @@ def _custom_gradient(away: Evaluation) -> Check:
     return check._replace(verdict=found.verdict, note="" if found.ok else found.diagnosis)
 
 
-def _compressed_cost(table: Any, away: Evaluation) -> Check:
+def _compressed_cost(table: LeastSquares, away: Evaluation) -> Check:
     oracle, means = away.oracle, away.means
     X, y = table.as_rows()
     with float64_on():

@@ -128,7 +128,7 @@ class Oracle:
         if not weights.all():
             block, weights = block.take(weights != 0), weights[weights != 0]
         terms = self.terms(np.asarray(block.X, float) / self.scales[: self.inputs])
-        shares = weights.astype(float) / self.survey.weight
+        shares = np.asarray(weights, float) / self.survey.weight
         return block, terms, np.asarray(block.y, float) / self.target_scales, shares
 
     def rounding_of_h(self, terms: Floats, theta: Floats) -> Floats:

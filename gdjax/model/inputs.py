@@ -1,4 +1,4 @@
-"""From the user's arguments to passes over rows, and from those to the minimum."""
+"""From the user's arguments to passes over rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.core.losses import squared
-from gdjax.data.block import Source
+from gdjax.data.block import Column, Source
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import named
 from gdjax.data.hosts import together
@@ -17,8 +16,6 @@ from gdjax.errors import DataError
 from gdjax.io.source import open_source
 from gdjax.io.table import is_table
 from gdjax.model.options import COVARIANCES, Options
-from gdjax.solvers.general import general_minimum
-from gdjax.solvers.minimum import Minimum, squared_minimum
 
 
 @contextmanager
@@ -35,29 +32,26 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
             raise DataError(f"cov must be {known} or cluster labels, not {options.cov!r}")
         chosen = options.features, options.categorical, options.weights
         groups = clusters if labels is None else labels
-        rows = open_source(
+        source = open_source(
             X, y, *chosen, groups, gather, options.row_loss.domain, options.intercept
         )
-        terms = terms_of(rows, options)
-        yield Dataset(rows, width_of(rows, terms), devices, gather), terms
+        terms = terms_of(source.columns, len(source.targets), options)
+        yield Dataset(source, width_of(source, terms), devices, gather), terms
 
 
-def terms_of(rows: Source, options: Options) -> Terms:
-    terms = choose_terms(rows.columns, options.degree)
+def terms_of(columns: tuple[Column, ...], targets: int, options: Options) -> Terms:
+    if targets > 1 and not options.row_loss.quadratic:
+        raise DataError(f"the {options.row_loss.name} loss takes one target, not {targets}")
+    terms = choose_terms(columns, options.degree)
     if terms.count == 1 and not options.intercept:
         raise DataError("the model has no terms: it needs an intercept or an input")
     return terms
 
 
-def width_of(rows: Source, terms: Terms) -> int:
-    return max(terms.count, len(terms.degrees)) + len(rows.targets)
+def width_of(source: Source, terms: Terms) -> int:
+    return max(terms.count, len(terms.degrees)) + len(source.targets)
 
 
-def has_target_axis(rows: Source, y: Any) -> bool:
+def has_target_axis(source: Source, y: Any) -> bool:
     """Whether y is a matrix or a list of names, so that results keep an axis of targets."""
-    return len(rows.targets) > 1 or np.ndim(y) > 1
-
-
-def find_minimum(dataset: Dataset, terms: Terms, options: Options) -> Minimum:
-    solver = squared_minimum if options.row_loss is squared else general_minimum
-    return solver(dataset, terms, options)
+    return len(source.targets) > 1 or np.ndim(y) > 1

@@ -1,0 +1,201 @@
+"""`solve`: a fit as a pure JAX function, for use under `jit`, `vmap` and `grad`."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gdjax.core.arguments import real_number
+from gdjax.core.implicit import with_derivative_of
+from gdjax.core.losses import Loss, RowLoss
+from gdjax.core.objective import Penalty, objective
+from gdjax.core.outcome import Status, status_of
+from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
+from gdjax.data.arrays import check_shapes
+from gdjax.data.block import Block, Column, default_names
+from gdjax.design.design import STATIC, Design, combine
+from gdjax.design.terms import Degree
+from gdjax.errors import DataError, refuse_fork
+from gdjax.model.inputs import terms_of
+from gdjax.model.options import Options
+from gdjax.solvers import problem
+from gdjax.solvers.plain_descent import Update
+from gdjax.solvers.traced import plain_descent
+from gdjax.solvers.traced.minimise import Coordinates, at_minimum, minimise
+from gdjax.solvers.traced.rows import Rows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """The result of `solve`. It is a pytree, so `jit` and `vmap` can return it."""
+
+    theta: Array  # (p,), or (p, k) if y had an axis of targets
+    cost: Array  # J there, penalty included
+    steps: Array
+    code: Array = field(repr=False)  # the status, as an integer
+    design: Design = field(repr=False)  # predictions use the scaled columns, where nothing cancels
+    beta: Array = field(repr=False)
+    loss: Loss = field(repr=False, metadata=STATIC)
+
+    @property
+    def status(self) -> str | Status:
+        """One of "converged", "step limit", "stalled" and "diverged"."""
+        return status_of(self.code)
+
+    @property
+    def converged(self) -> Array:
+        return self.code == CONVERGED
+
+    def predict(self, X: ArrayLike) -> Array:
+        """The mean response for each row of X. A batch of solutions gives a batch of these."""
+        if jnp.ndim(self.code):
+            return jnp.asarray(jax.vmap(lambda solution: solution.predict(X))(self))
+        rows, n = _numbers(X, "X"), len(self.design.terms.degrees)
+        rows = rows[:, None] if rows.ndim == 1 else rows
+        if rows.shape[1:] != (n,):
+            raise DataError(f"the model has {n} input columns, but X has shape {jnp.shape(X)}")
+        h = self.design.targets.undo(combine(self.design.expand(rows), self.beta, 0))
+        mean: Array = self.loss.mean(h if self.theta.ndim == 2 else h[:, 0])
+        return mean.astype(self.theta.dtype)
+
+
+def solve(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    degree: Degree = 1,
+    intercept: bool = True,
+    weights: ArrayLike | None = None,
+    loss: str | RowLoss = "squared",
+    l2: ArrayLike = 0.0,
+    l1: ArrayLike = 0.0,
+    standardize: bool = False,
+    learning_rate: ArrayLike | None = None,
+    optimizer: Any = None,
+    steps: int | None = None,
+    tol: ArrayLike | None = None,
+    theta0: ArrayLike | None = None,
+) -> Solution:
+    """Minimise the same J as `fit`, in pure JAX: in X's dtype, and on its device or shards.
+
+    X is (m,) or (m, n), and y is (m,) or (m, k). The options are `fit`'s. The arrays, `l2`, `l1`,
+    `learning_rate` and `tol` may be traced. θ is differentiable in X, y, the weights and the
+    penalties. Bad values, or a J with no minimum, show in the result's `status`.
+
+    Raises:
+        DataError: an option or a shape cannot be used.
+    """
+    refuse_fork()
+    options = Options(
+        degree=degree, intercept=intercept, loss=loss, standardize=standardize, steps=steps
+    )
+    if learning_rate is not None and optimizer is not None:
+        raise DataError("give learning_rate or optimizer, not both")
+    if l2 is None or l1 is None:
+        raise DataError("l2 and l1 must be numbers, not None")
+    given = {"X": X, "y": y, "weights": weights, "theta0": theta0}
+    *parts, start = (None if a is None else _numbers(a, name) for name, a in given.items())
+    check_shapes(block := Block._make([*parts, None]))
+    n, k = (int(np.prod(part.shape[1:])) for part in (block.X, block.y))
+    if not (len(block.X) and k):
+        raise DataError(f"there are no rows or no targets: y has shape {block.y.shape}")
+    terms = terms_of(tuple(map(Column, default_names("x", n))), k, options)
+    if start is not None:
+        start = options.shaped_start(start, terms.count, k)
+
+    numbers = {
+        name: real_number(name, value, zero=name != "learning_rate")
+        for name, value in {"l2": l2, "l1": l1, "learning_rate": learning_rate, "tol": tol}.items()
+    }
+    for name in ("l2", "l1"):  # a penalty that is known to be 0 is not compiled in
+        if isinstance(numbers[name], float) and not numbers[name]:
+            numbers[name] = None
+    wanted = options.specification(terms)
+    solution: Solution = _solve(block, start, numbers, wanted, optimizer, options.steps)
+    return solution
+
+
+def _numbers(values: Any, name: str) -> Array:
+    try:
+        array = (
+            values if isinstance(values, jax.Array) else jax.device_put(np.asarray(values).view())
+        )
+    except jax.errors.TracerArrayConversionError:
+        array = jnp.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name} must be an array of numbers: {error}") from None
+    if jnp.iscomplexobj(array):
+        raise DataError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _solve(
+    block: Block,
+    start: Array | None,
+    numbers: dict[str, Any],
+    wanted: problem.Specification,
+    optimizer: Any,
+    steps: int | None,
+) -> Solution:
+    X, y = block.X, block.y
+    given = X.dtype if jnp.issubdtype(X.dtype, jnp.floating) else jnp.result_type(float)
+    dtype = given if jnp.finfo(given).bits >= 32 else jnp.float32  # fewer bits cannot hold a sum
+    start, numbers = jax.tree.map(lambda a: a.astype(dtype), (start, numbers))
+    block = block._replace(X=X[:, None] if X.ndim == 1 else X, y=y[:, None] if y.ndim == 1 else y)
+    rows = Rows.of(block, wanted, dtype)
+    penalty = Penalty(numbers["l2"], numbers["l1"], rows.metric(False))
+    if wanted.standardize and penalty.applies:
+        penalty = penalty._replace(metric=rows.metric(True))
+
+    update = Update(numbers["learning_rate"], optimizer, steps, numbers["tol"], None, 0, None)
+    descend = _preconditioned if optimizer is None and update.learning_rate is None else _plain
+    tau, beta, taken, code = descend(rows, penalty, start, update)
+
+    theta, cost = rows.design.theta(tau), objective(rows.mean_loss(beta), penalty, tau)
+    sound = jnp.isfinite(theta).all()
+    for strength in jax.tree.leaves((penalty.l2, penalty.l1)):
+        sound &= strength >= 0
+    theta, code = theta.astype(given), jnp.where(sound, code, DIVERGED)
+    theta = theta if y.ndim == 2 else theta[:, 0]
+    return Solution(theta, cost.astype(given), taken, code, rows.design, beta, rows.loss)
+
+
+def _preconditioned(
+    rows: Rows, penalty: Penalty, start: Array | None, update: Update
+) -> tuple[Array, Array, Array, Array]:
+    """τ, β, the steps taken and the status."""
+    design, coordinates = rows.design, Coordinates(rows.design, penalty)
+    beta0 = None if start is None else design.beta(design.tau_of(start))
+    result = minimise(rows, penalty, beta0, update.steps, update.tol)
+    theta = at_minimum(rows, penalty, result, result.status == CONVERGED)
+    return coordinates.tau(theta), coordinates.beta(theta), result.steps, result.status
+
+
+def _plain(
+    rows: Rows, penalty: Penalty, start: Array | None, update: Update
+) -> tuple[Array, Array, Array, Array]:
+    """The same with a rate or optimizer. The default descent only judges where the steps end."""
+    design, coordinates = rows.design, Coordinates(rows.design, penalty)
+    beta0 = None if start is None else design.beta(design.tau_of(start))
+    best = minimise(rows, penalty, beta0, None, None)
+    goal = plain_descent.goal_at(
+        design.theta(coordinates.tau(best.point.theta)), rows, best.whitening
+    )
+    start = jnp.zeros_like(goal.theta) if start is None else start
+    descent = plain_descent.descend(rows, penalty, start, update, goal)
+
+    near = max(problem.CONVERGED, float(jnp.finfo(start.dtype).eps) ** 0.5)
+    converged = (best.status == CONVERGED) & (goal.distance(descent.theta) <= near)
+    tau = design.tau_of(descent.theta)
+    if update.stops_early:  # the derivative of the steps is not that of the minimiser
+        moving = coordinates.tau(at_minimum(rows, penalty, best, converged))
+        tau = with_derivative_of(moving, tau)
+    code = jnp.where(descent.code == DIVERGED, DIVERGED, jnp.where(converged, CONVERGED, RUNNING))
+    return tau, design.beta(tau), descent.steps, code.astype(jnp.int32)

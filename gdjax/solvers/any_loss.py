@@ -1,0 +1,282 @@
+"""The minimum for any loss: Python drives Newton's step, with one pass over the rows for each.
+
+A sample is fitted first. It gives the start and an estimate of the Hessian, so few passes remain.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax.arrays import Bools, Floats
+from gdjax.core import solver
+from gdjax.core.newton import STEP_LIMIT, Newton, NewtonState, QuadraticModel, Settings
+from gdjax.core.preconditioned import Point
+from gdjax.data.block import Block
+from gdjax.data.dataset import Dataset
+from gdjax.data.devices import float64_on
+from gdjax.design.design import combine
+from gdjax.design.scaling import first_fault, survey_all
+from gdjax.errors import DataError
+from gdjax.linalg.double_double import Precise, rounded
+from gdjax.solvers.coordinates import Coefficients
+from gdjax.solvers.evaluate import Evaluation, Evaluator, differentiate
+from gdjax.solvers.problem import Minimum, Problem, Specification, Statistics
+
+WARM_START_ROWS = 2**14
+USEFUL_ROWS = WARM_START_ROWS // 4  # a smaller sample is not worth fitting
+SAMPLE_CELLS = 2**21  # up to this, a sample grows to a 32nd of the rows
+MANY_ROWS = 2**15  # above which passes are worth saving
+# The relative length of the last step, which squares the error: on few rows, many, and a sample.
+TOL, MANY_ROWS_TOL, SAMPLE_TOL = 1e-10, 2e-6, 1e-2
+WORST_CONDITION = 1e7  # of a Hessian in a sample's coordinates; beyond it they do not suit the rows
+SAME_COST = 1e-9  # the relative difference within which two starts are equally good
+FIRST_SEPARATION_TEST, SEPARATION_TEST_EVERY = 6, 3  # in steps, while progress is slow
+NAMED_SHARE = 1e-6  # of the largest term, for a term to be blamed for separation
+
+
+class _HostNewton(Newton):
+    """Only the compiled part of a step runs in float64 mode, and never the user's own reader."""
+
+    def init(self, point: Point, hessian: Any = None) -> NewtonState:
+        with float64_on():
+            return _on_host(super().init(point, hessian))
+
+    def advance(self, state: NewtonState, found: QuadraticModel) -> NewtonState:
+        with float64_on():
+            return _on_host(super().advance(state, found))
+
+
+def _on_host(state: NewtonState) -> NewtonState:
+    fetched: NewtonState = jax.tree.map(np.asarray, state)
+    return fetched
+
+
+class _Start(NamedTuple):
+    cost: float
+    point: Point
+    evaluation: Evaluation
+
+
+class _Run(NamedTuple):
+    points: list[Point]
+    costs: list[float]
+    evaluation: Evaluation  # of the last point that was evaluated and kept
+    error: float
+    separating: Floats | None  # a β along which the cost falls for ever
+
+
+def any_loss_minimum(
+    dataset: Dataset, specification: Specification, theta0: Floats | None
+) -> Minimum:
+    terms, loss = specification.terms, specification.loss
+    share = min(dataset.rows_at_hand // 32, SAMPLE_CELLS // terms.count)
+    sample = dataset.sample(max(WARM_START_ROWS, 16 * terms.count, share))
+    if first_fault(sample, dataset.source, loss):
+        survey_all(dataset, loss)  # raises, with the row's true number
+    sample = sample if sample.weights is None else sample.take(sample.weights != 0)
+
+    # Where a sample has full rank so have all the rows, and whitening by it saves a pass.
+    if terms.degree < 2 and not specification.standardize and len(sample.X) >= USEFUL_ROWS:
+        evaluate = Evaluator(dataset, Problem.of(dataset.of(sample), specification))
+        if evaluate.problem.whitening.identified.all() and not evaluate.whitens_rows:
+            run = _minimise(evaluate, sample, theta0)
+            if run.separating is not None or _condition(run.evaluation.hessian) < WORST_CONDITION:
+                return _minimum(evaluate, run, theta0)
+    evaluate = Evaluator(dataset, Problem.of(dataset, specification))
+    return _minimum(evaluate, _minimise(evaluate, sample, theta0), theta0)
+
+
+def _condition(hessian: Floats | None) -> float:
+    """With the diagonal scaled to 1. It is 0 for a Hessian that no coordinates make positive."""
+    if hessian is None or not (hessian.diagonal() > 0).all():
+        return 0
+    sizes = np.sqrt(hessian.diagonal())
+    return float(1 / np.linalg.eigvalsh(hessian / sizes / sizes[:, None]).min(initial=1))
+
+
+def _start(evaluate: Evaluator, point: Point, second: bool) -> _Start:
+    at = evaluate.problem.coordinates.coefficients(point)
+    evaluation = evaluate(at.beta, second)
+    return _Start(evaluation.loss + evaluate.problem.penalty_at(at), point, evaluation)
+
+
+def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> _Run:
+    dataset, problem = evaluate.dataset, evaluate.problem
+    design, coordinates = problem.design, problem.coordinates
+    y = sample.y.astype(float) if len(sample.y) and not problem.loss.likelihood else np.zeros(1)
+    unit = float(np.median(abs(y - np.median(y)))) or 1.0
+
+    tau0 = np.zeros_like(problem.gram.cross) if theta0 is None else design.tau_of(theta0)
+    points = [coordinates.point(design.beta(tau0, problem.whitening.slices))]
+    hessian, expected = None, math.inf
+    if theta0 is None:
+        on_sample = replace(evaluate, dataset=dataset.of(sample)) if len(sample.X) else evaluate
+        guesses = [_start(on_sample, coordinates.point(beta), False) for beta in _guesses(problem)]
+        if guesses := [guess for guess in guesses if guess.evaluation.finite]:
+            expected, point, _ = min(guesses, key=lambda guess: guess.cost)
+            points = [point, *points]
+        if guesses and len(sample.X) >= USEFUL_ROWS:
+            run = _descend(on_sample, _start(on_sample, point, True), unit, SAMPLE_TOL)
+            if run.error < math.inf:
+                points, hessian = [run.points[-1], *points], run.evaluation.hessian
+
+    best = None
+    for point in points:  # a row outside the sample may make its fit a poor start
+        start = _start(evaluate, point, hessian is None)
+        if start.evaluation.sums.outside or not start.evaluation.finite:
+            survey_all(dataset, problem.loss)
+        elif best is None or start.cost < best.cost:
+            best = start
+        if best and best.cost <= expected + SAME_COST * abs(expected):
+            break
+    if best is None:
+        raise _not_finite(evaluate, coordinates.coefficients(points[-1]).beta)
+    if hessian is None or (rows := best.evaluation.sums.rows) < MANY_ROWS:
+        return _descend(evaluate, best, unit, TOL, hessian)
+    # Rows that must be read again cost more than a Hessian does.
+    return _descend(evaluate, best, unit, MANY_ROWS_TOL, hessian, rows <= dataset.rows_at_hand)
+
+
+def _guesses(problem: Problem) -> list[Floats]:
+    """Starts for β that suit the usual losses: constants, and least squares."""
+    cross, whitener = problem.gram.cross, rounded(problem.whitening.whitener)
+    mean = cross[0, 0]
+    constants = [0, mean, np.log(mean)] if problem.design.intercept and mean > 0 else [0]
+    betas = [value * np.eye(len(whitener), 1) for value in constants]
+    if not problem.loss.likelihood:
+        betas.append(whitener @ (whitener.T @ cross))
+    return betas
+
+
+def _descend(
+    evaluate: Evaluator,
+    start: _Start,
+    unit: float,
+    tol: float,
+    hessian: Floats | None = None,
+    estimates: bool = False,
+) -> _Run:
+    """`hessian` is an estimate, which serves if the start has none."""
+    coordinates, kept, latest = evaluate.problem.coordinates, start.evaluation, start.evaluation
+    penalty, into = coordinates.penalty, coordinates.z.T
+
+    def turned(hessian: Floats | None) -> Floats:
+        if hessian is None:
+            return np.zeros((len(into), len(into)))
+        return hessian if penalty.l2 is None else into @ hessian @ into.T
+
+    def model(found: Evaluation) -> QuadraticModel:
+        return QuadraticModel._make([found.loss, into @ found.gradient, turned(found.hessian)])
+
+    def on_rows(point: Point, second: jax.Array) -> QuadraticModel:
+        nonlocal latest
+        latest = evaluate(coordinates.coefficients(point).beta, bool(second))
+        return model(latest)
+
+    settings = Settings(coordinates.preconditioner, penalty, unit, tol, penalty.applies, estimates)
+    newton = _HostNewton(on_rows, settings)
+    state = newton.init(start.point, None if hessian is None else turned(hessian))
+    state = newton.advance(state, model(start.evaluation))
+    points, costs = [start.point], [start.cost]
+    for count, after in enumerate(solver.iterate(newton, state, STEP_LIMIT), 1):
+        if after.model.value == latest.loss:
+            kept = latest
+        if after.steps - (after.status == solver.CONVERGED) > state.steps:
+            points.append(state.trial)
+            costs.append(latest.loss + float(penalty.value(state.trial.theta)))
+        state = after
+        due = state.slow and count >= FIRST_SEPARATION_TEST and count % SEPARATION_TEST_EVERY == 0
+        if due and (separating := _separating(evaluate, state)) is not None:
+            return _Run(points, costs, kept, math.inf, separating)
+    if state.status == solver.CONVERGED:
+        points, costs = [*points, state.point], [*costs, float(state.cost)]
+    return _Run(points, costs, kept, float(state.error), None)
+
+
+def _separating(evaluate: Evaluator, state: NewtonState) -> Floats | None:
+    """θ or its step, if J falls for ever along it. A penalty leaves only the intercept free."""
+    problem = evaluate.problem
+    if not problem.loss.likelihood:
+        return None
+    here, there = (problem.coordinates.coefficients(at).beta for at in (state.point, state.trial))
+    directions = np.hstack([rounded(here), rounded(there + -here)])
+    if problem.penalty.applies:
+        directions[1:] = 0
+    found = directions[:, evaluate.separates(directions)]
+    return found[:, :1] if found.size else None
+
+
+def _separation(evaluate: Evaluator, direction: Floats) -> str:
+    problem = evaluate.problem
+    names = problem.design.terms.names(evaluate.dataset.source.names)
+    sizes = abs(direction[:, 0]) * np.linalg.norm(problem.whitening.factor, axis=0)
+    leading = [j for j in np.argsort(-sizes)[:4] if j and sizes[j] > NAMED_SHARE * sizes.max()]
+    if not leading:
+        return f"the {problem.loss.name} cost has no minimum: every y is the same"
+    return (
+        f"the {problem.loss.name} cost has no minimum: the data is separable by "
+        f"{', '.join(repr(names[j]) for j in leading)}, so θ would grow for ever. Add a penalty "
+        "such as l2=1e-4"
+    )
+
+
+def _not_finite(evaluate: Evaluator, beta: Precise) -> DataError:
+    def inspect(block: Block) -> Bools:
+        block = block._replace(weights=None if block.weights is None else 1.0 * (block.weights > 0))
+        h = combine(evaluate.problem.design.expand(block.X), beta, 0)[0]
+        found = differentiate(h, block, evaluate.pivot, evaluate.problem.loss, True)
+        return np.asarray(np.isfinite(found.scores + found.curvatures))
+
+    seen = 0
+    for finite in evaluate.dataset.scan(inspect):
+        if not finite.all():
+            return DataError(
+                f"row {seen + finite.argmin()}: the gradient of the loss is NaN or infinite at the "
+                "start. Look for a sqrt, log or division in the loss, even in a branch of `where` "
+                "that is not taken, or give another theta0"
+            )
+        seen += len(finite)
+    return DataError("the loss is NaN or infinite at the start: check it, or give another theta0")
+
+
+def _minimum(evaluate: Evaluator, run: _Run, theta0: Floats | None) -> Minimum:
+    problem = replace(evaluate.problem, dataset=evaluate.dataset)
+    loss, scale = problem.loss, problem.design.weight_scale
+    iterates = [evaluate.problem.coordinates.coefficients(point) for point in run.points]
+    costs, end = run.costs, iterates[-1]
+    last = run.evaluation if run.evaluation.hessian is not None else evaluate(end.beta, True)
+    sums = last.sums
+    if theta0 is None and iterates[0].z.any():
+        zero = Coefficients(0 * end.z, 0 * end.tau, 0 * end.tau)
+        iterates, costs = [zero, *iterates], [sums.loss_at_zero / sums.weight, *costs]
+
+    def statistics(at: Coefficients) -> Statistics:
+        found = last if at is end else evaluate(at.beta, True)
+        mean_loss = costs[-1] - problem.penalty_at(at) if at is end else found.loss
+        total = sums.target_squared - sums.target**2 / sums.weight
+        missed = found.sums.missed_squared
+        r2 = 1 - missed / total if total > 0 else float(missed == 0)
+        summed = mean_loss * sums.weight if loss.likelihood else math.nan
+        figures = r2, -(summed + sums.constant) * scale, 2 * (summed - sums.least) * scale
+        cost = costs[-1] if at is end else mean_loss + problem.penalty_at(at)
+        return Statistics(cost, *(np.array([figure]) for figure in figures))
+
+    # A loss that is not a likelihood has its scale estimated, as σ² is for the squared loss.
+    variance = 1 / (sums.weight * scale)
+    if not loss.likelihood:
+        variance = sums.score_squared / sums.curvature / max(1, sums.rows - problem.whitening.rank)
+    return Minimum(
+        problem,
+        iterates,
+        costs,
+        run.error,
+        int(sums.rows),
+        float(sums.weight),
+        last.hessian,
+        np.sqrt([variance]),
+        statistics,
+        None if run.separating is None else _separation(evaluate, run.separating),
+    )

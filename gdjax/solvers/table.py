@@ -1,0 +1,79 @@
+"""Descent on a compressed table: a few rows with the same squared cost as all the real ones."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax.arrays import Floats
+from gdjax.core import solver
+from gdjax.core.objective import Penalty, cost
+from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
+from gdjax.data.devices import float64_on
+
+STEPS = 2  # the first arrives, and the second removes its rounding
+ROUND_TO = 16  # tables are padded with zeros to a multiple of this, so that few shapes are compiled
+
+
+class Table(NamedTuple):
+    """J = ‖Xz − y‖² / 2 plus the penalty, in the coordinates z that the preconditioner whitens."""
+
+    X: Floats  # (n, r)
+    y: Floats  # (n, k)
+    start: Point
+    preconditioner: Preconditioner
+    penalty: Penalty
+
+    @staticmethod
+    def unpenalised(X: Floats, y: Floats, z: Floats | None = None) -> "Table":
+        """For orthonormal columns X. Each array may have a first axis of separate tables."""
+        *batch, _, r = X.shape
+
+        def empty(*shape: int) -> Any:
+            return np.zeros((*batch, *shape))
+
+        start = Point(empty(r, y.shape[-1]) if z is None else z, empty(0, y.shape[-1]))
+        return Table(
+            X, y, start, Preconditioner(empty(0, r), None), Penalty(None, None, empty(0, 1))
+        )
+
+    def descend(self) -> tuple[list[Point], bool]:
+        """The point after each step, and whether the last is known to be the minimum."""
+        (X, y, start, preconditioner, penalty), rows = self, (-2,)
+        padded = Table(
+            _padded(X),
+            _padded(y, rows),
+            Point(*(_padded(part, rows) for part in start)),
+            jax.tree.map(_padded, preconditioner),
+            penalty._replace(metric=_padded(penalty.metric, rows)),
+        )
+        with float64_on():
+            found = (_descend if X.ndim == 2 else _descend_each)(padded)
+            z, theta, certain = map(np.asarray, found)
+        z, theta = z[..., : X.shape[-1], :], theta[..., : start.theta.shape[-2], :]
+        points = [Point(z[..., i, :, :], theta[..., i, :, :]) for i in range(STEPS)]
+        return points, bool(certain.all())
+
+
+@jax.jit
+def _descend(table: Table) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def gradient(state: DescentState) -> jax.Array:
+        of_mean: jax.Array = jax.grad(cost)(state.point.z, table.X, table.y)
+        return len(table.X) * of_mean
+
+    descent = PreconditionedDescent(gradient, table.preconditioner, table.penalty)
+    states = solver.scan(descent, descent.init(table.start), STEPS)
+    return states.point.z, states.point.theta, states.certain[-1]
+
+
+_descend_each = jax.jit(jax.vmap(_descend))
+
+
+def _padded(array: Any, axes: tuple[int, ...] = (-2, -1)) -> Floats:
+    shape = list(array.shape)
+    for axis in axes:
+        shape[axis] = ROUND_TO * max(1, math.ceil(shape[axis] / ROUND_TO))
+    padded = np.zeros(shape)
+    padded[..., : array.shape[-2], : array.shape[-1]] = array
+    return padded

@@ -1,0 +1,225 @@
+"""The default descent as one JAX program: whiten, step, and give the minimum its derivative."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdjax.arrays import matmul
+from gdjax.core import active_set, newton, solver
+from gdjax.core.implicit import differentiable, with_derivative_of
+from gdjax.core.newton import Newton, QuadraticModel, Settings
+from gdjax.core.objective import Penalty
+from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
+from gdjax.design.design import Design
+from gdjax.solvers.least_squares import MAX_REFINEMENTS
+from gdjax.solvers.traced.rows import Rows, Whitener
+from gdjax.solvers.traced.whiten import Whitening, whiten
+
+SQUARED_TOL = 1e-12  # in z; θ's smaller entries then keep about 9 digits
+MOST_ROUNDINGS = 1e4  # in the whitening, for a Hessian to be summed before it is whitened
+
+
+class Result(NamedTuple):
+    """Where the descent ended. Nothing here has a derivative."""
+
+    point: Point  # see `Coordinates`
+    whitening: Whitening
+    hessian: Array | None  # of the loss in z, unless the loss is quadratic
+    steps: Array
+    status: Array
+
+
+class Coordinates(NamedTuple):
+    """What a point's θ holds: β above τ or, with l1, the design's constant above τ's slopes."""
+
+    design: Design
+    penalty: Penalty  # on τ
+
+    @property
+    def sparse(self) -> bool:
+        return self.penalty.l1 is not None
+
+    def _slopes_times(self, matrix: Array, x: Array) -> Array:
+        if self.design.terms.degree < 2:
+            return x
+        return jnp.concatenate([x[:1], matmul(matrix[1:, 1:], x[1:])])
+
+    def beta(self, theta: Array) -> Array:
+        if self.sparse:
+            return self._slopes_times(self.design.reshift, theta)
+        return theta[: self.design.terms.count]
+
+    def theta(self, beta: Array) -> Array:
+        penalised = self._slopes_times(self.design.unshift, beta)
+        if self.sparse or self.design.terms.degree < 2:
+            return penalised
+        return jnp.concatenate([beta, penalised])
+
+    def tau(self, theta: Array) -> Array:
+        level = matmul(self.design.unshift[:1], self.beta(theta)) + self.design.offset[:1]
+        return jnp.concatenate([level, theta[len(theta) - self.design.terms.count + 1 :]])
+
+    def for_steps(self, whitening: Whitening) -> tuple[Preconditioner, Penalty]:
+        if self.sparse:
+            columns = self.beta(jnp.eye(len(whitening.factor), dtype=whitening.factor.dtype))
+            return Preconditioner(None, matmul(whitening.factor, columns)), self.penalty
+        whitener, metric = self.theta(whitening.whitener), self.penalty.metric
+        metric = jnp.pad(metric, [(len(whitener) - len(metric), 0), (0, 0)])
+        return Preconditioner(whitener, None), self.penalty._replace(metric=metric)
+
+
+def minimise(
+    rows: Rows, penalty: Penalty, beta0: Array | None, steps: int | None, tol: Array | float | None
+) -> Result:
+    rows, penalty, beta0, tol = lax.stop_gradient((rows, penalty, beta0, tol))
+    coordinates, ridge = Coordinates(rows.design, penalty), None
+    if penalty.l2 is not None and not coordinates.sparse:
+        ridge = penalty.ridge * rows.design.unshift
+    whitening = whiten(rows, ridge)
+
+    def point_at(beta: Array) -> Point:
+        z = matmul(whitening.factor, beta)
+        return Point(z, coordinates.theta(matmul(whitening.whitener, z)))
+
+    if rows.loss.quadratic:  # the first step arrives from anywhere, and from 0 it needs no pass
+        start = point_at(
+            jnp.zeros_like(rows.design.offset) if beta0 is None or steps != 0 else beta0
+        )
+        return _squared(rows, coordinates, whitening, start, steps, tol)
+    start = point_at(_best_guess(rows, coordinates, whitening) if beta0 is None else beta0)
+    return _any_loss(rows, coordinates, whitening, start, steps, tol)
+
+
+def _squared(
+    rows: Rows,
+    coordinates: Coordinates,
+    whitening: Whitening,
+    start: Point,
+    steps: int | None,
+    tol: Array | float | None,
+) -> Result:
+    def gradient(state: DescentState) -> Array:
+        def on_rows() -> Array:
+            return matmul(whitening.whitener.T, rows.gradient(coordinates.beta(state.point.theta)))
+
+        found: Array = lax.cond(
+            solver.any_in_batch(state.steps > 0), on_rows, lambda: whitening.gradient
+        )
+        return found
+
+    eps = float(jnp.finfo(start.z.dtype).eps)
+    # A second round of whitening shows an ill-conditioned table, which is worth another step.
+    goal = max(SQUARED_TOL, eps) if tol is None else tol
+    contraction = jnp.maximum(whitening.error, jnp.where(whitening.rounds > 1, eps**0.5, 0))
+    descent = PreconditionedDescent(gradient, *coordinates.for_steps(whitening), contraction, goal)
+    end = solver.run(descent, descent.init(start), MAX_REFINEMENTS if steps is None else steps)
+    return Result(end.point, whitening, None, end.steps, end.status)
+
+
+def _best_guess(rows: Rows, coordinates: Coordinates, whitening: Whitening) -> Array:
+    """Of the starts that suit the usual losses: 0, the mean of y, its log, and least squares."""
+    fitted = -matmul(whitening.whitener, whitening.gradient)
+    guesses = [jnp.zeros_like(fitted)]
+    if rows.design.intercept:
+        mean = fitted[0, 0]  # as the columns are centred
+        guesses += [guesses[0].at[0].set(level) for level in (mean, jnp.log(mean))]
+    if not rows.loss.likelihood:
+        guesses.append(fitted)
+
+    def cost(beta: Array) -> Array:
+        return rows.mean_loss(beta) + coordinates.penalty.value(
+            coordinates.tau(coordinates.theta(beta))
+        )
+
+    stacked = jnp.stack(guesses)
+    costs = lax.map(cost, stacked)
+    return stacked[jnp.argmin(jnp.where(jnp.isnan(costs), jnp.inf, costs))]
+
+
+def _any_loss(
+    rows: Rows,
+    coordinates: Coordinates,
+    whitening: Whitening,
+    start: Point,
+    steps: int | None,
+    tol: Array | float | None,
+) -> Result:
+    eps = float(jnp.finfo(start.z.dtype).eps)
+    ill = solver.any_in_batch((whitening.rounds > 1) | (whitening.error > MOST_ROUNDINGS * eps))
+    dropped = ~whitening.whitener.any(axis=0)
+
+    def evaluate(point: Point, _: Array) -> QuadraticModel:
+        model = rows.model(coordinates.beta(point.theta), Whitener(whitening.whitener, ill))
+        # No step moves along a dropped direction, so any curvature will do there.
+        filler = jnp.where(dropped, abs(model.hessian.diagonal()).max() + (dropped.all()), 0)
+        return model._replace(hessian=model.hessian + jnp.diag(filler))
+
+    preconditioner, penalty = coordinates.for_steps(whitening)
+    unit = jnp.where(rows.y_spread[0] > 0, rows.y_spread[0], 1)
+    bounded = jnp.bool(False)
+    if penalty.applies:  # it bounds the slopes, but the intercept runs away if y is all at one end
+        y, weights, (low, high) = rows.block.y[:, 0], rows.block.weights, rows.loss.domain
+        counts = True if weights is None else weights != 0
+        bounded = jnp.asarray(sum(jax.tree.leaves((penalty.l2, penalty.l1))) > 0)
+        if rows.loss.likelihood and rows.design.intercept:
+            bounded &= jnp.any(counts & (y > low)) & jnp.any(counts & (y < high))
+    goal = jnp.asarray(eps**0.5 / 2 if tol is None else tol, unit.dtype)
+    method = Newton(
+        evaluate, Settings(preconditioner, penalty, unit, goal, bounded, jnp.bool(False))
+    )
+    end = solver.run(method, method.init(start), newton.STEP_LIMIT if steps is None else steps + 1)
+    return Result(end.point, whitening, end.model.hessian, end.steps, end.status)
+
+
+def at_minimum(rows: Rows, penalty: Penalty, result: Result, converged: Array) -> Array:
+    """The result's point θ, made differentiable in the rows and the penalty."""
+    coordinates, found = Coordinates(rows.design, penalty), result.point.theta
+    p = rows.design.terms.count
+    free = jnp.ones(found[:p].shape, bool)
+    if coordinates.sparse:  # a zero stays a zero under a small change
+        free = (found != 0) | (penalty.lasso == 0)
+
+    def whole(unknown: Array) -> Array:
+        return jnp.where(free, unknown, 0) if coordinates.sparse else coordinates.theta(unknown)
+
+    def gradient(unknown: Array) -> Array:
+        def parts(unknown: Array) -> tuple[Array, Array]:
+            theta = whole(unknown)
+            return coordinates.beta(theta), penalty.value(theta[-p:])
+
+        (beta, value), pull_back = jax.vjp(parts, unknown)
+        (total,) = pull_back((rows.gradient(beta), jnp.ones_like(value)))
+        return jnp.where(free, total, unknown)
+
+    inverse = _inverse_hessian(lax.stop_gradient(coordinates), result, free)
+    moving = whole(differentiable(found[:p], gradient, inverse, converged))
+    return with_derivative_of(moving, found)
+
+
+def _inverse_hessian(
+    coordinates: Coordinates, result: Result, free: Array
+) -> Callable[[Array], Array]:
+    """J″⁻¹ over the free coefficients, as the last step saw it."""
+
+    def times(b: Array) -> Array:
+        preconditioner, penalty = coordinates.for_steps(result.whitening)
+        upper = inverse = jnp.eye(len(b), dtype=b.dtype)
+        if result.hessian is not None:
+            hessian = newton.smooth_hessian(result.hessian, preconditioner, penalty)
+            upper, inverse = newton.factored(newton.floored(hessian, 1.0))
+        if preconditioner.factor is None:
+            axes = matmul(result.whitening.whitener, inverse)
+            return matmul(axes, matmul(axes.T, b))
+        table = [matmul(upper, preconditioner.factor), jnp.diag(penalty.ridge[:, 0])]
+        X, norms = active_set.unit_columns(jnp.concatenate(table))
+        floor = jnp.finfo(b.dtype).eps ** -0.5  # dependent columns must not give a long step here
+
+        def of_target(each: tuple[Array, Array]) -> Array:
+            return active_set.newton_on(each[0], X, each[1] / norms, floor) / norms
+
+        return jnp.where(free, lax.map(of_target, (free.T, b.T)).T, b)
+
+    return times

@@ -1,0 +1,120 @@
+"""Sums over the rows of traced arrays: a block at a time, and on each device where they lie."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from gdjax.arrays import Tree
+from gdjax.data.block import Block
+
+Sums = TypeVar("Sums")
+
+CPU_CELLS = 2**17  # of work space, which then stays in a core's cache
+ACCELERATOR_CELLS = 2**24  # enough to hide the launch of a kernel
+LEAST_HEIGHT = 2**10  # enough rows to keep a matrix product busy
+
+
+def sum_rows(work: Callable[..., Sums], rows: Block, width: int, *args: Tree) -> Sums:
+    """Σ work(block, *args) over blocks of rows, each of which needs `width` cells of work space."""
+    sharding = jax.typeof(rows.X).sharding
+    mesh = sharding.mesh
+    axes = sharding.spec[0] if mesh.explicit_axes else mesh.auto_axes
+    if not axes or (not mesh.explicit_axes and len(rows.X) % mesh.size):
+        whole: Sums = _sum(work, width, rows, args)
+        return whole
+
+    def on_device(shard: Block, args: Tree) -> Tree:
+        return lax.psum(_sum(work, width, shard, args), axes)
+
+    specs = jax.P(axes), jax.P()
+    if mesh.explicit_axes:
+        rows = jax.reshard(rows, jax.NamedSharding(mesh, specs[0]))
+        args = jax.reshard(args, jax.NamedSharding(mesh, specs[1]))
+    # Without check_vma, a gradient taken inside `work` is this device's own, not yet summed.
+    sharded = jax.shard_map(
+        on_device, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False
+    )
+    sums: Sums = sharded(rows, args)
+    return sums
+
+
+def _cells() -> int:
+    return CPU_CELLS if jax.default_backend() == "cpu" else ACCELERATOR_CELLS
+
+
+def _height(rows: Block, width: int) -> int:
+    return min(len(rows.X), max(LEAST_HEIGHT, _cells() >> width.bit_length() - 1))
+
+
+def _in_blocks(
+    work: Callable[..., Tree], width: int, rows: Block, args: Tree, scanned: Any
+) -> Tree:
+    """One loop. Slicing a part copies nothing, but a derivative in it is cheap only if scanned."""
+    height = _height(rows, width)
+    count, rest = divmod(len(rows.X), height)
+    if count == 1 and not rest:
+        return work(rows, *args)
+
+    def stacked(part: jax.Array, scan: bool) -> jax.Array | None:
+        return part[: count * height].reshape(count, height, *part.shape[1:]) if scan else None
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def of_block(start: jax.Array, given: Block) -> Tree:
+        def piece(part: jax.Array, own: jax.Array | None) -> jax.Array:
+            return lax.dynamic_slice_in_dim(part, start, height) if own is None else own
+
+        return work(jax.tree.map(piece, rows, given), *args)
+
+    def add_block(total: Tree, each: tuple[jax.Array, Block]) -> tuple[Tree, None]:
+        return jax.tree.map(jnp.add, total, of_block(*each)), None
+
+    last = work(rows.take(slice(count * height, None)), *args)  # zeros, if no rows are left
+    blocks = height * jnp.arange(count), jax.tree.map(stacked, rows, scanned)
+    return lax.scan(add_block, last, blocks)[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _sum(work: Callable[..., Sums], width: int, rows: Block, args: Tree) -> Sums:
+    """Under `vmap`, only as many members of the batch are taken at once as fill a block."""
+
+    def of_member(rows: Block, args: Tree) -> Tree:
+        return _in_blocks(work, width, rows, args, jax.tree.map(lambda _: False, rows))
+
+    def of_batch(size: int, batched: Tree, *inputs: Tree) -> tuple[Tree, Tree]:
+        leaves, structure = jax.tree.flatten(inputs)
+        flags = jax.tree.leaves(batched)
+        own = [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)]
+
+        def member(own: list[Any]) -> Tree:
+            whole = [leaf if part is None else part for leaf, part in zip(leaves, own, strict=True)]
+            return of_member(*jax.tree.unflatten(structure, whole))
+
+        most = min(size, max(1, _cells() // (width * _height(rows, width))))
+        # A remainder would be compiled apart, and would have the rest copied.
+        group = next((n for n in range(most, most // 4, -1) if size % n == 0), most)
+        sums = lax.map(member, own, batch_size=group)
+        return sums, jax.tree.map(lambda _: True, sums)
+
+    summed = jax.custom_batching.custom_vmap(of_member)
+    summed.def_vmap(of_batch)
+    sums: Sums = summed(rows, args)
+    return sums
+
+
+@partial(_sum.defjvp, symbolic_zeros=True)
+def _(work: Callable[..., Tree], width: int, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+    scanned = jax.tree.map(lambda tangent: type(tangent) is not SymbolicZero, tangents[0])
+
+    def summed(moved: dict[int, jax.Array]) -> Tree:
+        rows, args = jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(leaves)])
+        return _in_blocks(work, width, rows, args, scanned)
+
+    values, changes = jax.jvp(summed, ({i: leaves[i] for i in moving},), (moving,))
+    return values, changes
