@@ -17,7 +17,7 @@ import gdjax
 from gdjax.data.block import Block, Column
 from gdjax.data.messages import decode, encode
 from gdjax.linalg.double_double import DoubleDouble
-from tests.host_cases import CITIES, CLUSTERS, HARD, ROWS, SPLIT, WEIGHTS, WIDE, X, Y
+from tests.host_cases import CITIES, CLUSTERS, HARD, ROWS, SPLIT, WEIGHTS, WIDE, X, Y, write_table
 from tests.oracles import digits, exact_fit, with_ones
 
 
@@ -127,6 +127,17 @@ def test_hosts_that_disagree_both_raise(results, case, cause):
 def test_hosts_select_the_same_model(results):
     fit = agreed(results["select"])
     np.testing.assert_allclose(fit.theta, np.polyfit(X[:, 0], Y + X[:, 0] ** 2, 2)[::-1])
+
+
+def test_folds_and_checks_span_the_hosts(results, tmp_path):
+    table = write_table(tmp_path / "all.csv", slice(None))
+    for case, expected in (
+        ("select by label", gdjax.select(table, "y", features="x", folds="city")),
+        ("select forward", gdjax.select(X, Y, folds="forward")),
+    ):
+        for found in results[case]:
+            np.testing.assert_allclose(found["validation"], expected.table()["validation"])
+    assert results["verify"] == ("ok", "ok")
 
 
 def test_one_device_means_a_fit_of_this_hosts_rows_alone(results):

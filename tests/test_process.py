@@ -88,6 +88,7 @@ calls = {
     "fit": lambda: gdjax.fit(x, y, loss="huber"),
     "rate": lambda: gdjax.fit(x, y, learning_rate=0.1, steps=3),
     "select": lambda: gdjax.select(x, y, [1, 2], loss="huber"),
+    "solve": lambda: gdjax.solve(X, y),
     "sweep": lambda: gdjax.sweep(x, y, [0.1]),
     "descend": lambda: gdjax.descend(lambda t: t**2, 1.0, learning_rate=0.1),
     "check_gradient": lambda: gdjax.check_gradient(lambda t: t**2, 1.0),

@@ -10,7 +10,7 @@ from gdjax.arrays import Floats
 from gdjax.cli.config import Experiment, Generator, Optimizer, given
 from gdjax.cli.files import source
 from gdjax.cli.landscape import Descents
-from gdjax.cli.results import Findings, solve
+from gdjax.cli.results import Findings, run_task
 from gdjax.core.arguments import whole_number
 from gdjax.design.terms import MAX_DEGREE
 from gdjax.errors import DataError
@@ -48,7 +48,7 @@ def carry_out(experiment: Experiment) -> Findings | Descents:
         X, y = source(options.pop("file"), options), options.pop("target")
         y = list(map(str, y)) if isinstance(y, list) else y
     options |= {"seed": experiment.seed, "device": experiment.device}
-    return solve(experiment.task, X, y, experiment.plots or (), **options)
+    return run_task(experiment.task, X, y, experiment.plots or (), **options)
 
 
 def generated(generator: Generator, seed: int) -> tuple[Any, Any]:

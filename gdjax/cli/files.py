@@ -13,7 +13,7 @@ import jax
 
 from gdjax.cli.arguments import PLOTS, UsageError
 from gdjax.cli.outputs import as_json, check_outputs
-from gdjax.cli.results import solve
+from gdjax.cli.results import run_task
 from gdjax.data.hosts import together
 from gdjax.io.file import File
 from gdjax.io.scan import Table
@@ -41,7 +41,7 @@ def estimate(
     with together(local=False):
         file, target = _problem(files, options)
         check_outputs([save, plot] if leads else [], file.paths())
-    outcome = solve(task, file, target, [kind], **options)
+    outcome = run_task(task, file, target, [kind], **options)
     if not leads:
         return
     if save:
@@ -56,7 +56,7 @@ def verify(files: list[str] | None = None, **options: Any) -> int:
 
     if files:
         file, target = _problem(files, options)
-        outcome = solve("fit", file, target, **options)
+        outcome = run_task("fit", file, target, **options)
         audit = outcome.fit.verify(file, target, weights=outcome.weights)
     elif options:
         raise UsageError("the self-test takes no options: name a FILE to check a fit")

@@ -58,7 +58,7 @@ class Findings:
             write_plot(path, kind, self.fit, self.X, self.y, weights=self.weights)
 
 
-def solve(
+def run_task(
     task: str,
     X: Any,
     y: Any,

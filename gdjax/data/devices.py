@@ -1,10 +1,10 @@
-"""S over rows on JAX devices: where the rows lie, or streamed there from the host."""
+"""Sums over rows on JAX devices: where the rows lie, or streamed there from the host."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,9 @@ from gdjax.arrays import Array
 from gdjax.data import shards
 from gdjax.data.block import Block
 from gdjax.data.shards import Device as Device
-from gdjax.data.sums import Sums as S
-from gdjax.data.sums import add, each_sum
+from gdjax.data.sums import Sums, add, each_sum
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import DoubleDouble, rounded, widened
-
-Sums: TypeAlias = tuple[Any, ...]  # for work whose sums have no names yet
 
 CHUNK_CELLS = 2**25  # of work space on an accelerator, and of one transfer to it
 CHUNKS_AHEAD = 2  # sent to each device before the oldest is waited for
@@ -86,23 +83,23 @@ def float64_on(device: Device | None = None) -> Iterator[None]:
 
 
 def sum_blocks(
-    work: Callable[..., S],
+    work: Callable[..., Sums],
     blocks: Iterable[Block],
     args: Any,
     height: int,
     devices: Sequence[Device],
-) -> Iterator[S]:
-    """S that together cover the blocks. Rows that lie elsewhere come in chunks.
+) -> Iterator[Sums]:
+    """Sums that together cover the blocks. Rows that lie elsewhere come in chunks.
 
     Dispatch is asynchronous, so the devices receive the next chunk while they work on the last.
     """
 
-    def start(block: Block) -> S:
+    def start(block: Block) -> Sums:
         with shards.own_settings():
-            sums: S = sum_shards(work, block, args, height, shards.mesh_of(block))
+            sums: Sums = sum_shards(work, block, args, height, shards.mesh_of(block))
         return sums
 
-    running: deque[S] = deque()
+    running: deque[Sums] = deque()
     for block in blocks:
         if shards.lies_on(block, devices):
             yield jax.device_get(start(block))  # before a source can reuse the block's memory
@@ -126,13 +123,13 @@ def _padded(block: Block, devices: int) -> Block:
 
 
 @partial(jax.jit, static_argnames=("work", "height", "mesh"))
-def sum_shards(work: Callable[..., S], block: Block, args: Any, height: int, mesh: Mesh) -> S:
+def sum_shards(work: Callable[..., Sums], block: Block, args: Any, height: int, mesh: Mesh) -> Sums:
     """Sum on each device of a mesh from `shards`, and then across the devices."""
 
-    def of_chunk(chunk: Block, args: Any) -> S:
+    def of_chunk(chunk: Block, args: Any) -> Sums:
         if mesh.shape["columns"] > 1:
             chunk = chunk._replace(X=lax.all_gather(chunk.X, "columns", axis=1, tiled=True))
-        sums: S = jax.tree.map(jnp.asarray, work(shards.as_matrices(chunk), *args))
+        sums: Sums = jax.tree.map(jnp.asarray, work(shards.as_matrices(chunk), *args))
         return sums
 
     def across(value: Any) -> Any:
@@ -141,18 +138,18 @@ def sum_shards(work: Callable[..., S], block: Block, args: Any, height: int, mes
         shares = lax.all_gather(value, "rows")  # psum would round
         return sum((shares[i] for i in range(1, mesh.shape["rows"])), shares[0])
 
-    def on_device(shard: Block, args: Any) -> S:
+    def on_device(shard: Block, args: Any) -> Sums:
         return each_sum(across, _sum_chunks(partial(of_chunk, args=args), shard, height))
 
     # Without check_vma, a gradient taken inside `work` is this device's own, not yet summed.
     whole = jax.P()
     specs = (shards.layout(block), whole)
     program = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
-    sums: S = program(block, args)
+    sums: Sums = program(block, args)
     return sums
 
 
-def _sum_chunks(work: Callable[..., S], block: Block, height: int) -> S:
+def _sum_chunks(work: Callable[..., Sums], block: Block, height: int) -> Sums:
     """One loop over chunks of rows. Its total is a double-double, so rounding does not grow."""
     rows = len(block.X)
     first = rows % height or height
@@ -160,7 +157,7 @@ def _sum_chunks(work: Callable[..., S], block: Block, height: int) -> S:
     if rows == first:
         return head
 
-    def add_chunk(total: S, start: Array) -> tuple[S, None]:
+    def add_chunk(total: Sums, start: Array) -> tuple[Sums, None]:
         chunk = block.map(lambda part: lax.dynamic_slice_in_dim(part, start, height))
         return add(total, work(chunk)), None
 

@@ -11,7 +11,6 @@ from gdjax.arrays import matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
-from gdjax.data.devices import Sums
 from gdjax.design.design import Design, combine
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import dot, rounded
@@ -87,7 +86,9 @@ def _wald(z: Array, variance: Array) -> float:
     return float(z @ np.linalg.solve(variance, z))
 
 
-def _scores(block: Block, design: Design, beta: Any, frame: Any, loss: Loss, slices: int) -> Sums:
+def _scores(
+    block: Block, design: Design, beta: Any, frame: Any, loss: Loss, slices: int
+) -> tuple[Any, ...]:
     """Whitened columns (r, b), and each row's weighted slope (k, b) and curvature (b,)."""
     if loss.quadratic:
         terms, residual = residuals(block, design, beta, max(slices, 1))
@@ -112,7 +113,7 @@ def _meat(
     loss: Loss,
     power: float,
     slices: int,
-) -> Sums:
+) -> tuple[Any, ...]:
     columns, slopes, curvature = _scores(design.weighed(block), design, beta, frame, loss, slices)
     xp = namespace(columns)
     if power:

@@ -12,7 +12,7 @@ from gdjax.core.losses import Loss
 from gdjax.core.objective import cost
 from gdjax.data.block import Block
 from gdjax.data.dataset import BLOCK_CELLS, HEIGHTS, Dataset
-from gdjax.data.devices import Sums, float64_on
+from gdjax.data.devices import float64_on
 from gdjax.data.hosts import together
 from gdjax.design.scaling import survey_all
 from gdjax.design.terms import Terms
@@ -99,7 +99,7 @@ def _places(fit: Fit) -> list[list[str]]:
 
 def _autodiff(
     block: Block, theta: Array, scales: Array, weight: Array, *, terms: Terms, loss: Loss
-) -> Sums:
+) -> tuple[Any, ...]:
     """Σw·J′(θ) and Σw, by `jax.grad` of the cost."""
     xp = namespace(block.X)  # NumPy scales the rows on the host, and keeps their subnormals
     w = xp.ones(len(block.X)) if block.weights is None else block.weights.astype(float) / weight
