@@ -143,6 +143,8 @@ def test_forms_of_one_table(write, form):
         ("a,y\n1,2\n3,4\n#5,6\n7,8\n", "row 3: '#5,6' could be a row or a comment"),
         ("c,y\nu,2\nv,4\n#u,6\nu,8\n", "row 3: '#u,6' could be a row or a comment"),
         ("c,y\nu,2\nv,4\nu,1\nSum,7\nN,3\n", "Sum.* looks like totals.*footer to 2"),
+        ("c,y\n" + "u,1\nv,2\nSubtotal,3\n" * 2 + "u,1\n", "Subtotal.* looks like totals"),
+        ("a,y\n" + "R$ 5,1\nR$ 6,2\n" * 3, r"'R\$ 5' is not a number"),
         ("a;y\n0,5;1\n2.5;1\n", "row 2, column 'a': '2.5' does not have the table's decimal"),
         ("a,y\n" + "".join(f"{i % 12} kg,1\n" for i in range(48)), "'0 kg' is not a number"),
         ("a,y\nkg,m\n1,2\n3,4\n", "two rows of words.*kg.*units"),
@@ -652,7 +654,9 @@ def test_codes_that_are_equal_as_numbers_stay_apart(write):
     assert_allclose(model.predict(pd.DataFrame({"x": [2.25, 1.5]})), [4, 1])
 
 
-@pytest.mark.parametrize("labels", [("1st", "2nd"), ("1A", "2B"), ("#f00", "#0f0"), ("#a", "b")])
+@pytest.mark.parametrize(
+    "labels", [("1st", "2nd"), ("1A", "2B"), ("2-door", "4-door"), ("#f00", "#0f0"), ("#a", "b")]
+)
 @pytest.mark.parametrize("separator", ", ")
 def test_labels_that_are_neither_amounts_nor_comments(write, labels, separator):
     lines = [f"{label}{separator}{i}\n" for i, label in enumerate(labels * 3)]
@@ -661,8 +665,10 @@ def test_labels_that_are_neither_amounts_nor_comments(write, labels, separator):
     assert_array_equal(whole(rows)[:, 1], range(6))
 
 
-def test_a_first_row_that_starts_with_a_hash_needs_no_header(write):
-    rows = open_table(write("#f00 1 3\nred 2 5\nred 3 7\n", "table.txt"), 2, features=1)
+@pytest.mark.parametrize(("first", "other"), [("#f00", "red"), ("#N/A", "4"), ("#####", "4")])
+def test_a_first_row_that_starts_with_a_hash_needs_no_header(write, first, other):
+    path = write(f"{first} 1 3\n{other} 2 5\n{other} 3 7\n", "table.txt")
+    rows = open_table(path, 2, features=1)
     assert_array_equal(whole(rows), [[1, 3], [2, 5], [3, 7]])
 
 
@@ -703,6 +709,11 @@ def test_a_model_remembers_how_its_file_was_read(write, tmp_path):
 def test_a_mark_that_only_the_target_showed_is_remembered(write):
     path = write("x\ty\n1.200\t600,5\n1.400\t700,5\n1.800\t900,5\n")
     assert_allclose(fit(path, "y").predict(path), [600.5, 700.5, 900.5])
+
+
+def test_a_no_break_space_makes_no_new_level(write):
+    rows = open_table(write("c,y\nNew York,1\nNew\u00a0York,2\nBern,3\n"), "y")
+    assert_array_equal(whole(rows), [[1, 1], [1, 2], [0, 3]])
 
 
 def test_a_long_field(write):

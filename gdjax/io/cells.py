@@ -14,6 +14,7 @@ MISSING = frozenset(
 # No value among numbers or dates, in any letter case. "None" and "Na" can be real categories.
 NO_NUMBER = frozenset({cell.lower() for cell in MISSING} | {"none", "-nan", r"\n", "."})
 BOOLEANS = {"false": 0.0, "true": 1.0}
+SHEET_ERROR = re.compile(r"#{3,}|#N/A|#[A-Z/0]+[!?]")  # what a spreadsheet shows for a fault
 EXACT_INTEGERS = 2**53  # float64 holds every whole number up to this
 SECONDS_IN_A_DAY = 86_400
 
@@ -22,11 +23,13 @@ NUMBER = re.compile(rf"[-+]?({_PLAIN})", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([,'’\s][0-9]{3})+(\.[0-9]*)?")
 _SWAP_MARKS = str.maketrans(".,", ",.")
 EITHER_MARK = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")  # 1.234 and 1,234 could be thousands
-CURRENCY = re.compile(r"\s*([$€£¥])\s*")
+_SIGNS = "$€£¥₹₩₽₺₪"
+CURRENCY = re.compile(rf"\s*([{_SIGNS}])\s*")
 
 # These match more than can be read, so that an odd spelling is an error and not a category.
 NUMBER_LIKE = re.compile(
-    r"[-+−($€£¥\s]*([.,]?\d++([.,'’\s]\d{3})*([.,]\d*)?(e[-+]?\d+)?|inf(inity)?)[-%)$€£¥\s]*",
+    rf"([a-z]{{1,2}}\$|(usd|eur|gbp|chf) )?[-+−({_SIGNS}\s]*"
+    rf"([.,]?\d++([.,'’\s]\d{{3}})*([.,]\d*)?(e[-+]?\d+)?|inf(inity)?)[-%){_SIGNS}\s]*",
     re.IGNORECASE,
 )
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -134,6 +137,11 @@ def duration(cell: str) -> float:
 def label(cell: str) -> str:
     """A cell as a level: the space around it and the way accents are stored do not count."""
     return unicodedata.normalize("NFC", cell.strip())
+
+
+def plain_spaces(text: str) -> str:
+    """Text copied from a web page has no-break spaces, which look like any others."""
+    return text.replace("\u00a0", " ")
 
 
 def by_value(level: str) -> str:

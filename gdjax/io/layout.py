@@ -13,7 +13,8 @@ Row: TypeAlias = list[str]  # stripped cells
 
 HEAD_ROWS = 200  # from which the layout is worked out
 FOOTER_ROWS = 10  # in which totals are looked for
-_TOTAL = re.compile(r"(grand |sub)?totals?\b.*|(sum|mean|average|median|count):?", re.IGNORECASE)
+_SUBTOTAL = re.compile(r"sub-?totals?\b", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?totals?\b.*|(sum|mean|average|median|count):?", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
@@ -176,6 +177,11 @@ def refuse_totals(rows: Sequence[Row], label: str) -> None:
     """Refuse a table that ends with rows which each have a label of their own, one like Total."""
     rows = [row for row in rows if any(row)]
     labels = [next(filter(None, row)) for row in rows]
+    for row in (row for row, first in zip(rows, labels, strict=True) if _SUBTOTAL.match(first)):
+        raise DataError(
+            f"{label}: the row {_shown(row)} looks like totals: delete all such rows, or set the "
+            "option footer to 0 to keep them"
+        )
     footer = 0
     for count, first in enumerate(labels[:1:-1][:FOOTER_ROWS], 1):
         if labels.count(first) > 1:

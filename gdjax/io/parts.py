@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gdjax.data.block import Kind
 from gdjax.errors import DataError, suggestion
-from gdjax.io.cells import label
+from gdjax.io.cells import label, plain_spaces
 from gdjax.io.dialect import Dialect
 from gdjax.io.values import (
     Arrow,
@@ -93,7 +93,7 @@ class Part:
 
 
 def loosely(name: str) -> str:
-    return label(name).casefold()
+    return plain_spaces(label(name)).casefold()
 
 
 def batch_rows(columns: int) -> int:

@@ -143,7 +143,7 @@ def _find_levels(
     features = {column.name for column in encoding.columns if column.kind == "category"}
     levels: dict[str, set[str]] = {column.name: set() for column in encoding.labelled}
     orders: dict[str, dict[str, None]] = {name: {} for name in levels}
-    typed: set[tuple[str, str]] = set()  # each column's labels that are not from a text file
+    typed = set[str]()  # the columns that are not from text files
 
     def in_batch(batch: Batch) -> tuple[int, dict[str, tuple[Text, list[str]]]]:
         complete = ~encoding.numbers(batch)[1]
@@ -168,20 +168,15 @@ def _find_levels(
         for count, found in batches:
             rows += count
             for name, (text, labels) in found.items():
-                levels[name].update(labels)
+                levels[name].update(map(cells.plain_spaces, labels))
                 if text.origin != "file":
-                    typed.update((name, label) for label in labels)
+                    typed.add(name)
                 if text.origin == "ordered":
-                    orders[name] |= dict.fromkeys(text.distinct)
+                    orders[name] |= dict.fromkeys(map(cells.plain_spaces, text.distinct))
                 if name in features:
                     _check_levels(name, len(levels[name]), rows, categorical, table.label, False)
 
-    def merged(name: str) -> list[str]:
-        """In a file's column of numbers, 1 and 1.0 are one level."""
-        if not all(map(cells.is_value, levels[name])):
-            return list(levels[name])
-        return [
-            label if (name, label) in typed else cells.as_level(label) for label in levels[name]
-        ]
-
-    return rows, {name: merged(name) for name in levels}, {n: list(o) for n, o in orders.items()}
+    for name in levels.keys() - typed:
+        if all(map(cells.is_value, levels[name])):
+            levels[name] = set(map(cells.as_level, levels[name]))
+    return rows, {n: list(s) for n, s in levels.items()}, {n: list(o) for n, o in orders.items()}

@@ -58,6 +58,8 @@ def open_table(
             raise DataError(f"not every host has {differing}: list the columns to use in features")
     named = [name for name in names if table.name(name) in roles.categorical]
     table.use([n for n in (*names, *roles.targets, roles.weights) if n and n not in named])
+    marks = filter(None, gather(table.dialect.reading.decimal))  # any host's files may show it
+    table.dialect.reading.decimal = next(marks, None)
     unlisted = set(names if features is None else ())
     found = find_columns(table, [*names, *roles.targets], named, unlisted, gather)
     columns, targets = found[: len(names)], _as_targets(found[len(names) :])

@@ -19,7 +19,7 @@ from gdjax.io import cells
 Arrow: TypeAlias = Any  # an array of PyArrow's, which has no types
 NO_LEVEL, UNSEEN = -1, -2
 JUDGED_CELLS = 2000  # distinct cells, which are enough to tell what a column holds
-_AMOUNT = re.compile(r"[-+]?[\d.,]++(?!(?:st|nd|rd|th)$)(\s*[^\d\s]{1,8}[23]?)")
+_AMOUNT = re.compile(r"[-+]?[\d.,]++(?![-+]|(?:st|nd|rd|th)$)(\s*[^\d\s]{1,8}[23]?)")
 
 
 class BadCell(Exception):
@@ -90,7 +90,7 @@ def from_arrow(array: Arrow) -> Values:
     stored, types = array.type, pa.types
     if types.is_dictionary(stored):
         words = as_text(from_arrow(array.dictionary))
-        codes = _buffer(array, stored.index_type.to_pandas_dtype())
+        codes = _buffer(array, str(stored.index_type))
         if array.null_count:
             codes = np.where(_bits(array, 0), codes.astype(np.intp), len(words))
         distinct = [words.distinct[code] for code in words.codes.tolist()]
@@ -112,7 +112,9 @@ def from_arrow(array: Arrow) -> Values:
     elif types.is_duration(stored) or types.is_time(stored):
         values = _buffer(array, f"i{stored.byte_width}").astype(f"m8[{stored.unit}]")
     elif types.is_integer(stored) or types.is_floating(stored):
-        values = _buffer(array, stored.to_pandas_dtype())
+        values = _buffer(
+            array, str(stored) if types.is_integer(stored) else f"f{stored.byte_width}"
+        )
     else:
         raise BadCell(0, _unusable(stored))
     whole = stored.scale == 0 if types.is_decimal(stored) else types.is_integer(stored)
@@ -173,11 +175,11 @@ def as_numbers(values: Values, decimal: Callable[[], str | None]) -> NDArray[Any
     if not text.floats and all(cell.lower() in cells.BOOLEANS for cell in text.written()):
         return text.map(lambda cell: cells.BOOLEANS.get(cell.strip().lower(), np.nan))
     mark = decimal() if any(map(cells.has_mark, text.written())) else "."
-    currency = next((sign for cell in text.distinct for sign in "$€£¥" if sign in cell), "")
+    currency = cells.CURRENCY.search("".join(text.distinct))
 
     def number(cell: str) -> float:
-        if currency and cells.CURRENCY.findall(cell) not in ([], [currency]):
-            raise ValueError(f"is not in {currency}, as the amounts above it are")
+        if currency and cells.CURRENCY.findall(cell) not in ([], [currency[1]]):
+            raise ValueError(f"is not in {currency[1]}, as the amounts above it are")
         return cells.number(cell, mark)
 
     return text.map(number, text.floats)
@@ -219,7 +221,8 @@ def coder(levels: Sequence[str]) -> Callable[[Values], Ints]:
     def code(label: str, text: Text) -> int:
         if label in exact:
             return exact[label]
-        return similar.get(key(label), UNSEEN) if is_level(label, text) else NO_LEVEL
+        spaced = cells.plain_spaces(label)
+        return similar.get(key(spaced), UNSEEN) if is_level(label, text) else NO_LEVEL
 
     def codes(values: Values) -> Ints:
         text = as_labels(values)
@@ -262,6 +265,10 @@ def kind_of(values: Values, date_format: str | None = None) -> Kind | None:
         return "duration"
     # Amounts such as 2 kg or 2kg are numbers, and so errors. A few codes such as 1A, 2B are not.
     units = {amount[1] for cell, _ in words if (amount := _AMOUNT.fullmatch(cell))}
-    codes = len(words) <= 10 and len(units) > 1 and all(unit.isupper() for unit in units)
+    codes = (
+        len(words) <= 10
+        and len(units) > 1
+        and all(unit.isalpha() and unit.isupper() for unit in units)
+    )
     numeric = mostly(cells.NUMBER_LIKE.fullmatch) or (mostly(_AMOUNT.fullmatch) and not codes)
     return "number" if numeric else "category"

@@ -20,7 +20,6 @@ from gdjax.io.text.chunks import Chunk, count
 from gdjax.io.values import BadCell, Text, Values, from_arrow, is_large
 
 ALIGNED = " "  # the separator that stands for any run of spaces and tabs
-_ERROR_CELL = re.compile(r"#{3,}|#N/A|#[A-Z/0]+[!?]")  # as spreadsheets write them
 _MARKED = re.compile(rb"[\r\n][ \t]*(%|#(?!N/A))")
 _ISO_TIME = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?"
 _LONG_INTEGER = re.compile(rb"(?<![\d.])\d{16,20}(?![\d.eE])")
@@ -46,15 +45,19 @@ def split(line: str, separator: str, more: Iterable[str] = (), strict: bool = Fa
         return line.split() if separator == ALIGNED else line.rstrip("\r\n").split(separator)
 
     def fields(text: str) -> list[tuple[str, str, str]]:
-        return _field(separator).findall(separator + (text.rstrip() if aligned else text))
+        return _field(separator).findall(separator + text)
 
-    aligned, lines = separator == ALIGNED, [line]
-    found = fields(line)
-    if found[-1][0] and not found[-1][1]:
+    def is_open(found: list[tuple[str, str, str]]) -> bool:
+        return bool(found[-1][0]) and not found[-1][1]
+
+    found = fields(line.strip() + "\n" if separator == ALIGNED else line)
+    if is_open(found):
+        lines = [line]
         for following in more:
             lines.append(following)
-            if '"' in following and ((found := fields("".join(lines)))[-1][1] or not found[-1][0]):
+            if not is_open(fields('"' + following)):
                 break
+        found = fields("".join(lines))
         # A stray quote would swallow rows, up to the end or to the next field that is quoted.
         if strict and any(text and (rest.strip() or not closed) for text, closed, rest in found):
             raise DataError(f"the quotes in {line[:80]!r} do not pair up")
@@ -115,7 +118,7 @@ class Parser:
         others = [row[i] for i in self.numeric if i and not cells.is_blank(row[i])]
         if apart and others and not any(map(cells.is_value, others)):
             return True  # prose that happens to have as many fields
-        if _ERROR_CELL.fullmatch(row[0]) and (rest or len(row) > 1):
+        if cells.SHEET_ERROR.fullmatch(row[0]) and (rest or len(row) > 1):
             return False
         if self.separator == ALIGNED and (apart or 0 in self.numeric):
             return True

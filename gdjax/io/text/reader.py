@@ -146,8 +146,10 @@ def _sample(lines: list[str], separator: str) -> tuple[list[Row], list[range]]:
         start = len(lines) - length_hint(rest) - 1
         if is_marked(line, separator):
             fields = [cell.strip() for cell in split(line, separator)]
-            fits = len(fields) == len(rows[-1] if rows else first) and (rows or labelled_data)
-            if not (fits and re.match(r"\s*[#%]\w", line) and any(map(cells.is_value, fields))):
+            full = len(fields) == len(rows[-1] if rows else first)
+            label = (rows or labelled_data) and re.match(r"[#%]\w", fields[0])
+            is_cell = label or cells.SHEET_ERROR.fullmatch(fields[0])
+            if not (full and is_cell and any(map(cells.is_value, fields))):
                 continue
         if rows or line.strip():
             rows.append([cell.strip() for cell in split(line, separator, rest)])
