@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gdjax.errors import DataError
-from gdjax.io.cells import is_blank, is_value
+from gdjax.io.cells import SHEET_ERROR, is_blank, is_value
 from gdjax.io.file import File
 
 Row: TypeAlias = list[str]  # stripped cells
@@ -86,12 +86,19 @@ def _is_title(row: Row, width: int) -> bool:
     return not (is_value(filled[0]) or is_blank(filled[0]))
 
 
+def _words_and_values(cells: Iterable[str]) -> tuple[int, int]:
+    looks = [
+        is_value(cell) for cell in cells if not (is_blank(cell) or SHEET_ERROR.fullmatch(cell))
+    ]
+    return looks.count(False), looks.count(True)
+
+
 def numeric_columns(rows: Sequence[Row]) -> list[int]:
     """The columns that mostly hold numbers or times, judged well below any titles and names."""
     numeric = []
     for i, column in enumerate(zip(*rows[len(rows) // 2 :][-20:], strict=False)):
-        looks = [is_value(cell) for cell in column if not is_blank(cell)]
-        if looks and 2 * sum(looks) >= len(looks):
+        words, values = _words_and_values(column)
+        if values and values >= words:
             numeric.append(i)
     return numeric
 
@@ -102,9 +109,7 @@ def _find_header(rows: Sequence[Row], width: int, file: File, label: str) -> int
     numeric = numeric_columns(full)
 
     def count(row: Row) -> tuple[int, int]:
-        """The words and the values that a row has in those columns."""
-        looks = [is_value(row[i]) for i in numeric if i < len(row) and not is_blank(row[i])]
-        return len(looks) - sum(looks), sum(looks)
+        return _words_and_values(row[i] for i in numeric if i < len(row))
 
     needed = _filled_width(full, width)
     candidates: list[int] = []
