@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gdjax.model.solve import Solution as Solution, solve as solve
     from gdjax.selection.select import Selection as Selection, select as select
     from gdjax.selection.sweep import Sweep as Sweep, sweep as sweep
-    from gdjax.verify.gradient.check import GradientCheck as GradientCheck
+    from gdjax.verify.gradient.report import GradientCheck as GradientCheck
     from gdjax.verify.gradient.check import assert_gradient as assert_gradient
     from gdjax.verify.gradient.check import check_gradient as check_gradient
     from gdjax.verify.oracles import hand_gradient as hand_gradient
@@ -39,7 +39,8 @@ _HOMES = {
     "selection.sweep": ("Sweep", "sweep"),
     "io.file": ("File",),
     "model.saved": ("load",),
-    "verify.gradient.check": ("GradientCheck", "assert_gradient", "check_gradient"),
+    "verify.gradient.check": ("assert_gradient", "check_gradient"),
+    "verify.gradient.report": ("GradientCheck",),
     "verify.oracles": ("hand_gradient", "normal_equation"),
 }
 

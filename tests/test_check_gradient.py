@@ -264,6 +264,132 @@ def test_bad_input(f, x, message):
         check_gradient(f, x)
 
 
+KEY = jax.random.key(0)
+POINT = np.array([0.3, -1.2, 0.7, 2.0, -0.4, 1.1, -0.9, 1.6], np.float32)
+EPS32 = 2.0**-23
+
+
+def mask():
+    with jax.ensure_compile_time_eval():  # or each check would compile the generator
+        return jax.random.bernoulli(KEY, 0.5, POINT.shape)
+
+
+def normal():
+    with jax.ensure_compile_time_eval():
+        return jax.random.normal(KEY, POINT.shape)
+
+
+def functions_that_float64_changes():
+    """(f, grad, x). With x64 off, what is drawn here is what f draws."""
+    kept, noise = np.asarray(mask()), np.asarray(normal())
+
+    def smoothed(x):
+        return jnp.sqrt(x**2 + jnp.finfo(x.dtype).eps).sum()
+
+    return {
+        "dropout": (lambda x: (x**2 * mask()).sum(), lambda x: 2 * x * kept, POINT),
+        "at zero": (lambda x: (x**2 * mask()).sum(), lambda x: 2 * x * kept, 0 * POINT),
+        "in grad": (lambda x: (x**2 * kept).sum(), lambda x: 2 * x * mask(), POINT),
+        "noise": (
+            lambda x: ((x + 1e-4 * normal()) ** 2).sum(),
+            lambda x: 2 * x + 2e-4 * noise,
+            POINT,
+        ),
+        "finfo": (smoothed, lambda x: x / np.sqrt(x**2 + EPS32), POINT / 20),
+    }
+
+
+@pytest.mark.parametrize("name", ["dropout", "at zero", "in grad", "noise", "finfo"])
+def test_a_function_that_float64_changes_is_judged_as_given(name):
+    with jax.enable_x64(False):
+        f, grad, x = functions_that_float64_changes()[name]
+        assert "ran as given" in str(assert_gradient(f, x, grad=grad))
+        assert check_gradient(f, x, grad=lambda x: 1.01 * grad(x)).verdict == "wrong"
+
+
+def test_a_gradient_that_is_right_only_in_float64_is_wrong():
+    def f(x):
+        return np.log(x + np.finfo(x.dtype).eps).sum()
+
+    assert_gradient(f, np.array([1e-6, 1e-5]), grad=np.reciprocal)
+    assert check_gradient(f, np.float32([1e-6, 1e-5]), grad=np.reciprocal).verdict == "wrong"
+
+
+def test_float32_does_not_blunt_the_check_of_a_function_that_stays_the_same():
+    with jax.enable_x64(False):
+        check = check_gradient(lambda x: jnp.sin(x).sum(), theta, grad=lambda x: np.cos(x) + 1e-8)
+    assert check.verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("f", "grad", "x"),
+    [
+        (lambda x: (np.exp(x32 := x.astype(np.float32)) - 1 - x32).sum(), np.expm1, np.zeros(2)),
+        (
+            lambda x: (np.log(1 + x.astype(np.float32)) - x).sum(),
+            lambda x: -x / (1 + x),
+            1e-7 * theta,
+        ),
+        (lambda x: (x @ x + 1e20) - 1e20, lambda x: 2 * x, theta),
+        (lambda x: ((x + 1e20) - 1e20 + x * x).sum(), lambda x: 1 + 2 * x, theta),
+        (lambda x: ((x + 1e16) - 1e16 - x).sum(), np.zeros_like, theta),
+        (lambda x: (sines(x) + 1e18) - 1e18, np.cos, theta),
+        (lambda x: ((x + 1e16) - 1e16).sum(), np.ones_like, many),
+    ],
+    ids=["exp", "log", "square", "one term", "zero", "all erased", "directions"],
+)
+def test_cancellation_is_no_fault(f, grad, x):
+    assert check_gradient(f, x, grad=grad).verdict != "wrong"
+
+
+@pytest.mark.parametrize(
+    ("f", "grad"),
+    [
+        (lambda x: (x @ x + 1e17) - 1e17, lambda x: 4 * x),
+        (lambda x: np.maximum(x - 9, 0).sum(), np.ones_like),
+        (lambda x: np.sign(x).sum(), np.ones_like),
+        (lambda x: 0 * jnp.sum(x), np.ones_like),
+        (lambda x: ((X @ x) ** 2 - (X[::-1] @ x) ** 2).sum() + x[0], lambda x: [1.0001, 0, 0, 0]),
+    ],
+    ids=["stairs", "dead", "one jump", "constant", "noise that grows"],
+)
+def test_cancellation_is_no_excuse(f, grad):
+    assert check_gradient(f, theta, grad=grad).verdict == "wrong"
+
+
+def test_the_trend_of_stairs_is_not_confirmed():
+    check = check_gradient(lambda x: np.round(x).sum(), theta, grad=np.ones_like)
+    assert check.verdict == "inconclusive"
+    assert "changes in steps" in check.diagnosis
+
+
+def test_a_constant_hides_a_wrong_vjp():
+    softmax = jax.custom_vjp(lambda x: jax.nn.softmax(x))
+    softmax.defvjp(lambda x: (jax.nn.softmax(x),) * 2, lambda p, up: (7 * p * (up - up @ p),))
+    check = check_gradient(lambda x: softmax(x).sum(), theta)
+    assert check.verdict == "inconclusive"
+    assert "f is constant" in check.diagnosis
+    assert "is 7 times" in check_gradient(lambda x: softmax(x) @ y[:4], theta).diagnosis
+
+
+@pytest.mark.parametrize("x", [theta, np.zeros(4), many], ids=["axes", "zero", "directions"])
+@pytest.mark.parametrize(
+    "f", [lambda x: 3.0, lambda x: (x - x.mean()).sum(), lambda x: np.floor(x[0] / 99 + 0.5)]
+)
+def test_a_check_that_could_not_fail_is_inconclusive(f, x):
+    assert check_gradient(f, x, grad=np.zeros_like).verdict == "inconclusive"
+
+
+def test_a_product_at_zero_is_checked_beside_it():
+    """f is constant along each axis, but not along both."""
+
+    def f(x):
+        return 1 + x[0] * x[1] + x[2]
+
+    assert_gradient(f, np.zeros(3), grad=lambda x: [x[1], x[0], 1])
+    assert check_gradient(f, np.zeros(3), grad=lambda x: [7 * x[1], x[0], 1]).verdict == "wrong"
+
+
 def test_a_clear_slope_keeps_f_on_its_side_of_zero():
     """Heron's iteration for a square root, say, never ends below zero."""
     seen = []

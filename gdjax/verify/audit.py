@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from gdjax.arrays import Floats
 from gdjax.display import Report, Section
-from gdjax.verify.gradient.report import Verdict
 
+Verdict = Literal["wrong", "inconclusive", "ok"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)  # worst first
 COARSEST = 1e-3  # an oracle whose relative error is larger confirms nothing
 
 
@@ -27,48 +30,40 @@ class Reference(NamedTuple):
     """What an oracle found. The arrays broadcast against each other."""
 
     source: str
-    value: Any
-    error: Any  # a bound
-    size: Any = 0.0  # takes the place of a value that cannot be told from 0
+    value: Floats | float
+    error: Floats | float  # a bound
+    size: Floats | float = 0.0  # takes the place of a value that cannot be told from 0
 
-    def judge(self, name: str, value: Any, slack: Any = 0.0, places: Any = None) -> Check:
+    def judge(
+        self, name: str, value: Floats | float, slack: Floats | float = 0.0, places: ArrayLike = ()
+    ) -> Check:
         """`slack` is the error that the value is allowed. `places` names each entry."""
-        gap, size = abs(value - self.value), abs(self.value)
-        size = np.where(size * COARSEST > self.error, size, np.maximum(size, self.size))
-        gap, error, size = np.broadcast_arrays(gap, self.error, size)
-        if not np.isfinite(self.value + error).all():
+        gap, error, truth = np.broadcast_arrays(np.abs(value - self.value), self.error, self.value)
+        size = np.where(abs(truth) * COARSEST > error, abs(truth), abs(truth).clip(self.size))
+        if not np.isfinite(truth + error).all():
             note = f"the {self.source} has no certain digit in float64 on this data"
             return Check(name, self.source, "inconclusive", math.nan, 0.0, note)
         digits, known = _digits(gap, size), _digits(error, size)
+        check = Check(name, self.source, "ok", float(digits.min()), float(known.min()))
         if (beyond := ~(gap <= error + slack)).any():
             worst = np.where(beyond, digits, np.inf).argmin()
-            note = "" if places is None else f"the worst is {np.ravel(places)[worst]}"
-            return Check(name, self.source, "wrong", float(digits.min()), float(known.min()), note)
-        check = Check(name, self.source, "ok", float(digits.min()), float(known.min()))
+            note = f"the worst is {np.ravel(places)[worst]}" if np.size(places) else ""
+            return check._replace(verdict="wrong", note=note)
         if (error > COARSEST * size).any():
             note = f"the {self.source} is too inexact in float64 to judge this data"
             return check._replace(verdict="inconclusive", note=note)
         return check
 
 
-def _digits(error: Any, size: Any) -> Any:
+def _digits(error: Floats, size: Floats) -> Floats:
     with np.errstate(all="ignore"):
         return np.where(error == 0, 16, np.nan_to_num(np.log10(size / error)).clip(0, 16))
 
 
-@dataclass(frozen=True, repr=False)
-class Audit:
-    """What `Fit.verify` or `self_test` found. It is true only if the verdict is "ok"."""
+class Judged:
+    """A result that is true only if its verdict is "ok", and that prints as a table."""
 
-    subject: str
-    checks: tuple[Check, ...]
-    notes: tuple[str, ...] = ()
-
-    @property
-    def verdict(self) -> Verdict:
-        """The worst of the checks' verdicts."""
-        order: list[Verdict] = ["ok", "inconclusive", "wrong"]
-        return max((check.verdict for check in self.checks), key=order.index)
+    verdict: Verdict
 
     @property
     def ok(self) -> bool:
@@ -77,14 +72,30 @@ class Audit:
     def __bool__(self) -> bool:
         return self.ok
 
-    def __getitem__(self, name: str) -> Check:
-        return {check.name: check for check in self.checks}[name]
-
     def __repr__(self) -> str:
-        return str(self._report())
+        return self._report().rstrip()
 
     def _repr_html_(self) -> str:
         return self._report()._repr_html_()
+
+    def _report(self) -> Report:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Audit(Judged):
+    """What `Fit.verify` or `self_test` found."""
+
+    subject: str
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:  # type: ignore[override]
+        return min((check.verdict for check in self.checks), key=VERDICTS.index)
+
+    def __getitem__(self, name: str) -> Check:
+        return {check.name: check for check in self.checks}[name]
 
     def _report(self) -> Report:
         def shown(digits: float) -> str:

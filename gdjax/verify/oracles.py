@@ -1,30 +1,14 @@
 """The textbook formulas, in NumPy float64, against which the fast path is checked."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from gdjax.arrays import EPS, Floats
 from gdjax.errors import DataError
 
 MOST_FEEDBACK = 0.5  # the bound on an error may depend on that error by at most this share
-
-
-class _System(NamedTuple):
-    """XᵀXθ = Xᵀy, for columns scaled by powers of two."""
-
-    gram: Floats  # (n, n)
-    moments: Floats  # (n, k)
-    y_norms: Floats  # (k,)
-    rounding: float  # the largest error of a sum, relative to the sum of its terms' sizes
-    exponents: NDArray[np.int32]  # (n, k): θ is the scaled solution times 2**exponents
-
-    @property
-    def singular(self) -> bool:
-        eigenvalues = np.linalg.eigvalsh(self.gram)
-        return bool(eigenvalues[0] <= (len(self.gram) + 8) * EPS * eigenvalues[-1])
 
 
 def hand_gradient(theta: ArrayLike, X: ArrayLike, y: ArrayLike) -> Floats:
@@ -48,47 +32,32 @@ def hand_gradient(theta: ArrayLike, X: ArrayLike, y: ArrayLike) -> Floats:
 def normal_equation(X: ArrayLike, y: ArrayLike) -> Floats:
     """Solve XᵀXθ = Xᵀy. X is (m, n); y of shape (m,) gives (n,), and (m, k) gives (n, k)."""
     X, y = _rows(X, y)
-    system = _system(X, y)
-    if system.singular:
+    theta, _ = _solve(X, y)
+    if np.isnan(theta).any():
         raise DataError(
             f"XᵀX is singular in float64: the {X.shape[1]} columns of X are dependent, or nearly "
             f"so, on its {len(X)} rows. gdjax.fit handles such data"
         )
-    theta: Floats = np.ldexp(np.linalg.solve(system.gram, system.moments), system.exponents)
-    return theta.reshape(-1, *y.shape[1:])
+    return theta
 
 
 def normal_equation_error(X: ArrayLike, y: ArrayLike) -> Floats:
-    """Bound |normal_equation(X, y) − θ| for each coefficient; inf where no digit is certain.
+    """Bound |normal_equation(X, y) − θ| for each coefficient; inf where no digit is certain."""
+    return _solve(*_rows(X, y))[1]
 
-    With column norms d, rounding moves G = XᵀX by at most γddᵀ and b = Xᵀy by at most γd‖y‖.
-    So the error e obeys |e| ≤ |G⁻¹|(|b − Gθ| + γd(‖y‖ + dᵀ|θ|) + γd·dᵀ|e|), solved here for |e|.
+
+def _solve(X: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """θ, which is NaN if G = XᵀX is singular, and a bound on its error.
+
+    With column norms d, rounding moves G by at most γddᵀ and b = Xᵀy by at most γd‖y‖. So the
+    error e obeys |e| ≤ |G⁻¹|(|b − Gθ| + γd(‖y‖ + dᵀ|θ|) + γd·dᵀ|e|), solved here for |e|.
     """
-    X, y = _rows(X, y)
-    system = _system(X, y)
-    shape = (X.shape[1], *y.shape[1:])
-    if system.singular:
-        return np.full(shape, np.inf)
-    gram, moments, y_norms, rounding, exponents = system
-    inverse, norms = np.abs(np.linalg.inv(gram)), np.sqrt(np.diag(gram))
-    spread = rounding * inverse @ norms
-    feedback = norms @ spread
-    if feedback >= MOST_FEEDBACK:
-        return np.full(shape, np.inf)
-    theta = np.linalg.solve(gram, moments)
-    error = inverse @ np.abs(moments - gram @ theta)
-    error += np.outer(spread, y_norms + norms @ np.abs(theta))
-    error += np.outer(spread, norms @ error / (1 - feedback))
-    bound: Floats = np.ldexp(error, exponents)
-    return bound.reshape(shape)
-
-
-def _system(X: Floats, y: Floats) -> _System:
-    # Summing √m blocks of √m rows bounds the rounding by 2√m units, in place of m.
-    (m, n), y = X.shape, y.reshape(len(y), -1)
-    block = math.isqrt(m) + 1
+    (m, n), shape, y = X.shape, (X.shape[1], *y.shape[1:]), y.reshape(len(y), -1)
+    # Dividing each column by a power of two prevents overflow, and changes no digit.
     largest = np.concatenate([np.maximum(a.max(axis=0), -a.min(axis=0)) for a in (X, y)])
     exponents = np.frexp(largest)[1]
+    # Summing √m blocks of √m rows bounds the rounding by 2√m units, in place of m.
+    block = math.isqrt(m) + 1
     gram, moments, y_squares = np.zeros((n, n)), np.zeros((n, y.shape[1])), np.zeros(y.shape[1])
     for start in range(0, m, block):
         rows = np.hstack([X[start : start + block], y[start : start + block]])
@@ -96,9 +65,21 @@ def _system(X: Floats, y: Floats) -> _System:
         gram += inputs.T @ inputs
         moments += inputs.T @ targets
         y_squares += (targets**2).sum(axis=0)
-    rounding = (2 * block + n + 2) * EPS
+    eigenvalues = np.linalg.eigvalsh(gram)
+    if eigenvalues[0] <= (n + 8) * EPS * eigenvalues[-1]:
+        return np.full(shape, np.nan), np.full(shape, np.inf)
+
+    theta = np.linalg.solve(gram, moments)
+    inverse, norms = np.abs(np.linalg.inv(gram)), np.sqrt(np.diag(gram))
+    spread = (2 * block + n + 2) * EPS * inverse @ norms
+    error = inverse @ np.abs(moments - gram @ theta)
+    error += np.outer(spread, np.sqrt(y_squares) + norms @ np.abs(theta))
+    if (feedback := norms @ spread) < MOST_FEEDBACK:
+        error += np.outer(spread, norms @ error / (1 - feedback))
+    else:
+        error[:] = np.inf
     unscale = exponents[None, n:] - exponents[:n, None]
-    return _System(gram, moments, np.sqrt(y_squares), rounding, unscale)
+    return np.ldexp(theta, unscale).reshape(shape), np.ldexp(error, unscale).reshape(shape)
 
 
 def _rows(X: ArrayLike, y: ArrayLike) -> tuple[Floats, Floats]:

@@ -62,29 +62,30 @@ class Means(NamedTuple):
     target_square: Floats  # (k,)
 
 
-@dataclass(frozen=True)
 class Oracle:
     """Works on inputs and targets divided by powers of two, which changes no digit."""
 
-    fit: Fit
-    dataset: Dataset
-    survey: Survey  # only its origins and sizes are used, and any others would do
-
-    @cached_property
-    def scales(self) -> Floats:
-        """A power of two above each input, and then above each target."""
-        scales: Floats = np.ldexp(1.0, np.frexp(abs(self.survey.mean) + self.survey.reach)[1])
-        if self.fit.loss != "squared":
-            scales[-1] = 1
-        return scales
-
-    @property
-    def inputs(self) -> int:
-        return len(self.fit.model.design.terms.degrees)
-
-    @cached_property
-    def monomials(self) -> list[tuple[int, ...]]:
-        return self.fit.model.design.terms.monomials[not self.fit.intercept :]
+    def __init__(self, fit: Fit, dataset: Dataset, survey: Survey) -> None:
+        """The survey gives only origins and sizes, and any others would do."""
+        self.fit, self.dataset, self.survey = fit, dataset, survey
+        terms = fit.model.design.terms
+        self.inputs = len(terms.degrees)
+        self.monomials = terms.monomials if fit.intercept else terms.monomials[1:]
+        degrees = np.array(list(map(len, self.monomials)))
+        # A power of two above each input, and then above each target.
+        self.scales: Floats = np.ldexp(1.0, np.frexp(abs(survey.mean) + survey.reach)[1])
+        if fit.loss != "squared":
+            self.scales[-1] = 1
+        self.target_scales: Floats = self.scales[self.inputs :]
+        self.term_scales: Floats = self.terms(self.scales[None, : self.inputs]).T
+        # The terms at the mean input, and 0 for the intercept.
+        centre = self.terms((survey.mean / self.scales)[None, : self.inputs])[0]
+        self.centre: Floats = np.where(degrees > 0, centre, 0)
+        # The relative error of each term. Dependence holds only to the inputs' own rounding.
+        self.noise = (degrees - 1).clip(0) * EPS
+        if fit.rank < len(degrees):
+            stored = max(column.eps for column in fit.model.columns)
+            self.noise += 2 * degrees * (EPS if fit.l2 or fit.l1 else stored)
 
     def terms(self, X: Floats) -> Floats:
         """The terms (b, p) of b rows of inputs (b, n)."""
@@ -94,33 +95,9 @@ class Oracle:
                 term *= columns[column]
         return terms.T
 
-    @cached_property
-    def term_scales(self) -> Floats:
-        return self.terms(self.scales[None, : self.inputs]).T
-
-    @property
-    def target_scales(self) -> Floats:
-        return self.scales[self.inputs :]
-
     def scaled(self, theta: Floats) -> Floats:
         """θ for the scaled columns, (p, k)."""
         return theta.reshape(len(theta), -1) / self.target_scales * self.term_scales
-
-    @cached_property
-    def centre(self) -> Floats:
-        """The terms at the mean input, and 0 for the intercept, (p,)."""
-        centre = self.terms((self.survey.mean / self.scales)[None, : self.inputs])[0]
-        return np.where(list(map(bool, self.monomials)), centre, 0)
-
-    @cached_property
-    def noise(self) -> Floats:
-        """The relative error of each term. Dependence holds only to the inputs' own rounding."""
-        degrees = np.array(list(map(len, self.monomials)))
-        noise: Floats = (degrees - 1).clip(0) * EPS
-        if self.fit.rank < len(degrees):
-            stored = max(column.eps for column in self.fit.model.columns)
-            noise += 2 * degrees * (EPS if self.fit.l2 or self.fit.l1 else stored)
-        return noise
 
     def rows(self, block: Block) -> tuple[Block, Floats, Floats, Floats]:
         """The rows that count, and their scaled terms, targets and weights."""
@@ -216,6 +193,7 @@ class Evaluation:
             doubt += 2 * oracle.noise[:, None] * self.norms * np.sqrt(means.square[:, None])
             metric = np.where(variance > doubt, np.sqrt(variance), metric)
             error = np.where(variance > doubt, doubt / variance, 0)
-        metric[: int(fit.intercept)] = 0
+        if fit.intercept:
+            metric[0] = 0
         l2 = np.square(np.sqrt(fit.l2) * metric)
         return l2, fit.l1 * metric / oracle.target_scales, error + 4 * EPS

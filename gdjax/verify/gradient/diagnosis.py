@@ -4,14 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gdjax.arrays import Floats
-from gdjax.verify.gradient.differences import Flags
+from gdjax.arrays import Bools, Floats
 from gdjax.verify.gradient.judge import Findings
 from gdjax.verify.gradient.parameters import Parameters, label
 
+NAMED = 4  # leaves in a sentence
+
 
 def name_doubt(findings: Findings, worst: int, place: str) -> str:
-    slope, kink = findings.slopes.slope[worst], findings.slopes.kink[worst]
+    slope, kink = findings.estimates.value[worst], findings.estimates.kink[worst]
+    if findings.differences.stairs:
+        return "f changes in steps near x: it rounds, or its terms cancel to rounding error"
     if np.isnan(slope):
         return f"x is on the edge of f's domain along {place}; check just inside it"
     if np.isinf(kink):
@@ -21,6 +24,8 @@ def name_doubt(findings: Findings, worst: int, place: str) -> str:
             f"f has a kink along {place}: its slope is {slope - kink:.6g} on one side and "
             f"{slope + kink:.6g} on the other; check at a point beside it"
         )
+    if findings.zero[worst] or not findings.differences.varies:
+        return "f is constant around x, or its noise hides all change; check an f that varies"
     return f"the noise in f is above the signal along {place}; remove any offset or randomness"
 
 
@@ -63,7 +68,9 @@ def _slips(evidence: list[Findings], parameters: Parameters) -> Iterator[str]:
         yield f"several coordinates are wrong, among them {place}"
 
     owners = parameters.owners(lines.positions)
-    leaves = _some([parameters.names[owner] for owner in np.unique(owners[wrong])])
+    names = [parameters.names[owner] for owner in np.unique(owners[wrong])]
+    more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
+    leaves = ", ".join(names[:NAMED]) + more
     if leaves == leaf and (factor := _constant_factor(found, owners == owners[worst])):
         yield f"the gradient of {leaf} {factor}"
     order = np.flatnonzero(wrong)[np.argsort(reference[wrong])]
@@ -75,8 +82,8 @@ def _slips(evidence: list[Findings], parameters: Parameters) -> Iterator[str]:
 def _penalties(found: Findings) -> Iterator[str]:
     x, wrong = found.lines.x, found.wrong
     error = (found.claimed - found.reference)[wrong]
-    for kind, name, slope in [("L2", "x", x), ("L1", "sign(x)", np.sign(x))]:
-        term = found.lines.project(slope)[wrong]
+    for kind, name, gradient in [("L2", "x", x), ("L1", "sign(x)", np.sign(x))]:
+        term = found.lines.project(gradient)[wrong]
         if len(term) > 1 and _proportional(error, term, found.tolerance[wrong]):
             weight = error @ term / (term @ term)
             state = "missing from" if weight < 0 else "extra in"
@@ -99,7 +106,7 @@ def _proportional(values: Floats, to: Floats, tolerance: Floats) -> bool:
     return bool((np.abs(values - ratio * to) <= 2 * slack).all())
 
 
-def _constant_factor(found: Findings, among: Flags) -> str | None:
+def _constant_factor(found: Findings, among: Bools) -> str | None:
     """Describe the factor between the gradient and the truth, if it is the same on these lines."""
     ratio, precision = _ratio(found, found.ranking()[0])
     tolerance = found.tolerance[among] * max(1, abs(ratio))
@@ -140,7 +147,3 @@ def _describe(c: float, precision: float) -> str:
     if 2 < rows < 0.1 / precision and (near(rows / (rows - 1)) or near((rows - 1) / rows)):
         return f"{slip}: look for m − 1 and m mixed up, with m = {rows:,}"
     return slip
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,7 +1,7 @@
 """The user's cost and gradient as functions of one float64 vector."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import EPS, Floats
+from gdjax.arrays import EPS, Array, Floats, Ints, Tree
 from gdjax.errors import DataError
 from gdjax.verify.gradient.parameters import Parameters, epsilon, holds, join
 
-BATCH_BYTES = 2**25
+BATCH_BYTES, BATCH_POINTS = 2**25, 64  # the most for one compiled call
+BATCH_ABOVE = 16  # parameters; fewer need too few calls to repay a second compilation
 Function = Callable[..., Any]
 
 
@@ -22,7 +23,7 @@ class Call:
     """One way to call `function(leaves, *args)`: widened to float64, or in the dtypes given."""
 
     def __init__(
-        self, function: Function, parameters: Parameters, args: Any, wide: bool, on_jax: bool
+        self, function: Function, parameters: Parameters, args: Tree, wide: bool, on_jax: bool
     ) -> None:
         self.function, self.parameters, self.wide, self.on_jax = function, parameters, wide, on_jax
         self.x64 = wide or jax.enable_x64.value
@@ -33,8 +34,8 @@ class Call:
         with jax.enable_x64(self.x64):
             return self.function(self._leaves(vector), *self.args)
 
-    def _leaves(self, vector: Any) -> list[Any]:
-        leaves = []
+    def _leaves(self, vector: Array) -> list[Array]:
+        leaves: list[Array] = []
         for new, old in zip(self.parameters.split(vector), self.parameters.leaves, strict=True):
             dtype = np.float64 if self.wide or isinstance(old, float | int) else old.dtype
             if self.on_jax or isinstance(old, jax.Array) or isinstance(new, jax.Array):
@@ -48,11 +49,11 @@ class Call:
         leaves, tree = jax.tree.flatten(self.args)
         data = {i: a for i, a in enumerate(leaves) if holds(a, jnp.floating) and np.ndim(a)}
 
-        def one(vector: Any, data: dict[int, Any]) -> Any:
+        def one(vector: Array, data: dict[int, Array]) -> Any:
             args = jax.tree.unflatten(tree, [data.get(i, leaf) for i, leaf in enumerate(leaves)])
             return self.function(self._leaves(vector), *args)
 
-        def many(points: Any, data: dict[int, Any]) -> Any:
+        def many(points: Array, data: dict[int, Array]) -> Any:
             return jax.vmap(one, (0, None))(points, data) if batch > 1 else one(points[0], data)
 
         def run(points: Floats) -> Any:
@@ -68,27 +69,26 @@ class Call:
 class Cost:
     """f at many points at once: NaN wherever it raises or leaves the real numbers."""
 
-    def __init__(self, f: Function, parameters: Parameters, args: Any) -> None:
-        self._call, value = _first_call(on_leaves(f, parameters), parameters, args)
+    def __init__(self, function: Function, parameters: Parameters, args: Tree, widen: bool) -> None:
+        self._call, value = _first_call(function, parameters, args, widen)
         real = holds(value, jnp.floating) or holds(value, jnp.integer)
         if not real or np.size(value) != 1:
             found = f"{value.dtype} of shape {value.shape}" if hasattr(value, "dtype") else value
             raise DataError(f"f must return one real number, but it returned {found}")
-        if not np.isfinite(join([value])):
+        self.value = join([value])[0]
+        if not np.isfinite(self.value):
             raise DataError(f"f(x) is {value}, so it has no gradient there")
-        self.is_jax = isinstance(value, jax.Array)
-        self.epsilon = epsilon(value)
-        self.batch = 1
+        self.is_jax, self.epsilon, self.batch = isinstance(value, jax.Array), epsilon(value), 1
         self._run: Callable[[Floats], Any] = lambda points: self._call(points[0])
         # Compiling would freeze a cost that changes from call to call, and hide its noise.
         if self.is_jax and self._call(parameters.x) == value:
             with suppress(Exception):  # Python control flow rules out jit, and callbacks vmap
                 self._run, needed = self._call.compiled(1)
-                batch = min(64, BATCH_BYTES // (needed + 8 * parameters.x.nbytes))
-                if batch > 1 and len(parameters.x) > 16:
+                batch = min(BATCH_POINTS, BATCH_BYTES // (needed + 8 * parameters.x.nbytes))
+                if batch > 1 and len(parameters.x) > BATCH_ABOVE:
                     self._run, self.batch = self._call.compiled(batch)[0], batch
 
-    def __call__(self, count: int, points: Callable[[Any], Floats]) -> Floats:
+    def __call__(self, count: int, points: Callable[[Ints], Floats]) -> Floats:
         """Evaluate `count` points. `points(numbers)` builds them, a batch at a time."""
         values = np.full(count + self.batch, np.nan)
         for start in range(0, count, self.batch):
@@ -104,10 +104,10 @@ class Gradient:
     """A gradient under test: its `value` at x, and NaN at other points where it raises."""
 
     def __init__(
-        self, function: Function, parameters: Parameters, args: Any, sources: Sequence[Function]
+        self, function: Function, parameters: Parameters, args: Tree, widen: bool, *sources: object
     ) -> None:
         """`function(leaves, *args)` returns leaves, and is made from the user's `sources`."""
-        self._call, leaves = _first_call(function, parameters, args)
+        self._call, leaves = _first_call(function, parameters, args, widen)
         self.value = join(leaves)
         # Data in float32 may have been combined in float32, which widening x does not undo.
         captured = [a for f in sources for a in _captured(f) if epsilon(a) > EPS]
@@ -129,24 +129,44 @@ class Gradient:
         return np.full_like(vector, np.nan)
 
 
-def by_hand(f: Function, grad: Function, parameters: Parameters, args: Any) -> Gradient:
-    function = on_leaves(grad, parameters)
-    return Gradient(lambda *given: parameters.match(function(*given)), parameters, args, [f, grad])
+class Subject:
+    """f, the gradient under test, and autodiff if it can be a second opinion; in one precision."""
+
+    def __init__(
+        self, f: Function, grad: Function | None, parameters: Parameters, args: Tree, widen: bool
+    ) -> None:
+        def cost(leaves: list[Array], *args: Any) -> Any:
+            return f(parameters.tree(leaves), *args)
+
+        self.parameters, self.name = parameters, "autodiff" if grad is None else "grad"
+        self.cost = Cost(cost, parameters, args, widen)
+        self.as_given = np.nan  # f(x) in the user's own precision
+        with suppress(Exception):
+            self.as_given = join([Call(cost, parameters, args, False, False)(parameters.x)])[0]
+        self.autodiff: Gradient | None = None
+        derived = jax.grad(lambda *given: jnp.reshape(cost(*given), ()) * 1.0)
+        if grad is None:
+            try:
+                self.gradient = Gradient(derived, parameters, args, widen, f)
+            except Exception as error:
+                reason = str(error).partition("\n")[0]
+                raise DataError(f"JAX cannot differentiate f, so pass grad=. {reason}") from error
+            return
+
+        def by_hand(leaves: list[Array], *args: Any) -> list[Array]:
+            return parameters.match(grad(parameters.tree(leaves), *args))
+
+        self.gradient = Gradient(by_hand, parameters, args, widen, f, grad)
+        if self.cost.is_jax:
+            with suppress(Exception):  # a while_loop has no reverse mode
+                self.autodiff = Gradient(derived, parameters, args, widen, f)
 
 
-def by_autodiff(f: Function, parameters: Parameters, args: Any) -> Gradient:
-    function = on_leaves(f, parameters)
-    gradient = jax.grad(lambda *given: jnp.reshape(function(*given), ()) * 1.0)
-    return Gradient(gradient, parameters, args, [f])
-
-
-def on_leaves(function: Function, parameters: Parameters) -> Function:
-    return lambda leaves, *args: function(parameters.tree(leaves), *args)
-
-
-def _first_call(function: Function, parameters: Parameters, args: Any) -> tuple[Call, Any]:
-    """Call at x in float64 if the function allows it. Otherwise call it exactly as given."""
-    for wide, on_jax in [(True, False), (True, True), (False, True)]:
+def _first_call(
+    function: Function, parameters: Parameters, args: Tree, widen: bool
+) -> tuple[Call, Any]:
+    """Call at x, in float64 if asked and if the function allows it. The last try is as given."""
+    for wide, on_jax in [(True, False), (True, True), (False, True)] if widen else []:
         with suppress(Exception):
             call = Call(function, parameters, args, wide, on_jax)
             return call, call(parameters.x)

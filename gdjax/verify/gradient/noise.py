@@ -8,8 +8,14 @@ from gdjax.arrays import EPS, Floats
 
 # Unevenly spaced, since even spacing can fall in step with the rounding and hide it.
 OFFSETS = np.arange(9.0, 25.0) + np.random.default_rng(0).uniform(-0.3, 0.3, 16)
-# Smaller parameters are moved as if they had this size, to expose a rounded 1 + x.
-SMALLEST = 1e-9
+EPS32 = 2.0**-23
+SMALLEST = 1e-9  # smaller parameters are moved as if they had this size, to expose a rounded 1 + x
+# Relative moves: the first spans 50 floats, the usual last 200 float32s, the longest 2 bfloat16s.
+FIRST, LAST, LONGEST = 1e-14, 2e-5, 2e-2
+MOST_EXTRA = 30  # decades of shorter moves, for parameters below SMALLEST
+LEVEL = 8  # noise grows less than this when the moves grow tenfold; a kink's trace grows more
+SHAPE = 10  # a fourth difference this far above the seventh is f's shape, since noise has no order
+BARELY = 1e-2  # a relative change of f that is too small to have exposed all of its rounding
 
 
 def _differences(order: int) -> Floats:
@@ -35,8 +41,8 @@ def measure_noise(sample: Callable[[Floats], Floats], x: Floats) -> Floats:
     """
     size = np.maximum(np.abs(x), SMALLEST)
     direction = np.copysign(size, x) * np.random.default_rng(0).uniform(0.5, 1, len(x))
-    tiniest = np.clip(np.abs(x).min(where=x != 0, initial=1) / SMALLEST, 1e-30, 1)
-    spacing = 1e-14 * 10 ** np.floor(np.log10(tiniest))
+    tiniest = np.clip(np.abs(x).min(where=x != 0, initial=1) / SMALLEST, 10.0**-MOST_EXTRA, 1)
+    spacing = FIRST * 10 ** np.floor(np.log10(tiniest))
     noise, before = np.zeros((2, 1)), np.full((2, 1), np.nan)
     live, stuck = np.ones(1, bool), np.zeros(1, bool)
     while live.any():
@@ -44,18 +50,18 @@ def measure_noise(sample: Callable[[Floats], Floats], x: Floats) -> Floats:
         changes = values - values[0]
         fourth, seventh = (np.median(np.abs(d @ changes), axis=0) for d in (FOURTH, SEVENTH))
         largest = np.abs(values).max(axis=0)
-        smooth = fourth > np.fmax(10 * seventh + 30 * EPS * largest, 2 * before[0])
+        smooth = fourth > np.fmax(SHAPE * (seventh + 3 * EPS * largest), 2 * before[0])
         level = np.where(smooth, seventh, fourth)
         now = np.nan_to_num([level, level / largest])
         live = live & np.isfinite(fourth)
         # Noise stays level from one probe to the next. Shape keeps growing, and kinks pass.
-        noise = np.where(live & ~(now > 8 * before), np.fmin(before, now), noise)
+        noise = np.where(live & ~(now > LEVEL * before), np.fmin(before, now), noise)
 
         spacing *= 10
         reach = spacing * min(size.max(), 1)
-        barely_moved = np.abs(changes).max(axis=0) < 1e-2 * np.abs(values[0])
+        barely_moved = np.abs(changes).max(axis=0) < BARELY * np.abs(values[0])
         was_stuck, stuck = stuck, np.median(np.abs(np.diff(values, axis=0)), axis=0) == 0
-        wanted = (spacing < 2e-5) | (barely_moved & (reach < 2e-5))
-        live &= ~smooth & (wanted | ((stuck | was_stuck) & (reach < 2e-2)))
+        wanted = (spacing < LAST) | (barely_moved & (reach < LAST))
+        live &= ~smooth & (wanted | ((stuck | was_stuck) & (reach < LONGEST)))
         before = now
     return 1.5 * noise  # from a median to a standard deviation

@@ -1,13 +1,12 @@
 """A pytree of parameters as one float64 vector, and the way back."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import EPS, Floats
+from gdjax.arrays import EPS, Array, Floats, Ints, Tree
 from gdjax.errors import DataError
 
 
@@ -31,7 +30,7 @@ def epsilon(tree: object) -> float:
 class Parameters:
     """The floating leaves of x. Other leaves stay fixed, unless x has only integers."""
 
-    def __init__(self, x: Any) -> None:
+    def __init__(self, x: Tree) -> None:
         named, self._tree = jax.tree.flatten_with_path(x)
         self._all = {"x" + jax.tree_util.keystr(path): leaf for path, leaf in named}
         self._is_sequence = isinstance(x, list | tuple)
@@ -51,17 +50,17 @@ class Parameters:
     def _holding(self, kind: type) -> list[str]:
         return [name for name, leaf in self._all.items() if holds(leaf, kind)]
 
-    def split(self, vector: Any) -> list[Any]:
+    def split(self, vector: Array) -> list[Array]:
         """Cut a NumPy or JAX vector into the leaves."""
         spans = zip(self.starts[:-1], self.starts[1:], self.shapes, strict=True)
         return [vector[start:stop].reshape(shape) for start, stop, shape in spans]
 
-    def tree(self, leaves: Sequence[Any]) -> Any:
+    def tree(self, leaves: Sequence[Array]) -> Tree:
         """Return x with these leaves in place of its own."""
         named = self._all | dict(zip(self.names, leaves, strict=True))
         return jax.tree.unflatten(self._tree, named.values())
 
-    def match(self, gradient: Any) -> list[Any]:
+    def match(self, gradient: Tree) -> list[Array]:
         """Pick from a gradient the leaf for each of ours, or raise ShapeMismatch."""
         if self._is_sequence and isinstance(gradient, np.ndarray | jax.Array) and gradient.ndim:
             gradient = list(gradient)
@@ -81,13 +80,13 @@ class Parameters:
             raise ShapeMismatch(name, f"the gradient has a leaf for {name}, which does not exist")
         return [given[name] for name in self.names]
 
-    def owners(self, positions: Any) -> Any:
+    def owners(self, positions: Ints) -> Ints:
         """The number of the leaf that holds each position of the vector."""
         return np.searchsorted(self.starts, positions, side="right") - 1
 
-    def locate(self, position: int | np.integer[Any]) -> tuple[str, tuple[int, ...]]:
+    def locate(self, position: int | np.intp) -> tuple[str, tuple[int, ...]]:
         """The leaf's name and the index within it, for a position of the vector."""
-        leaf = self.owners(position)
+        (leaf,) = self.owners(np.array([position]))
         index = np.unravel_index(position - self.starts[leaf], self.shapes[leaf])
         return self.names[leaf], tuple(map(int, index))
 
@@ -96,5 +95,5 @@ def label(leaf: str, index: tuple[int, ...]) -> str:
     return leaf + (str(list(index)) if index else "")
 
 
-def join(leaves: Sequence[Any]) -> Floats:
+def join(leaves: Sequence[Array]) -> Floats:
     return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in leaves])

@@ -1,19 +1,18 @@
 """The result of a gradient check, as text, HTML and a plot."""
 
 from dataclasses import dataclass
-from html import escape
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gdjax.arrays import Floats
+from gdjax.display import Report, Section
 from gdjax.errors import DataError
+from gdjax.verify.audit import Judged, Verdict
 from gdjax.verify.gradient.parameters import label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-Verdict = Literal["ok", "wrong", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Entry:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class GradientCheck:
+class GradientCheck(Judged):
     """What `check_gradient` found. It is true only if the verdict is "ok"."""
 
     verdict: Verdict
@@ -44,53 +43,20 @@ class GradientCheck:
     taylor: Floats | None = None  # rows of (step, remainder) along the worst entry
 
     @property
-    def ok(self) -> bool:
-        return self.verdict == "ok"
-
-    @property
     def worst(self) -> Entry:
         return self.entries[0]
 
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        rows = [
-            "  ".join([place.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for place, *cells in table
-        ]
-        headline = f"{self.verdict}: {self.diagnosis}"
-        return "\n".join([headline, "", *rows, "", *self.notes]).rstrip()
-
-    def _repr_html_(self) -> str:
-        rows = (
-            "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-            for i, row in enumerate(self._table())
-            for tag in ["td" if i else "th"]
-        )
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
-        headline = f"<p><b>{self.verdict}</b>: {escape(self.diagnosis)}</p>"
-        return f"{headline}<table>{''.join(rows)}</table>{notes}"
-
-    def _table(self) -> list[list[str]]:
-        formats = {
-            "gradient": ".12g",
-            "differences": ".12g",
-            "autodiff": ".12g",
-            "tolerance": ".1e",
-        }
+    def _report(self) -> Report:
+        specs = {"gradient": ".12g", "differences": ".12g", "autodiff": ".12g", "tolerance": ".1e"}
         if all(np.isnan(entry.autodiff) for entry in self.entries):
-            del formats["autodiff"]
-        return [["where", *formats, "verdict"]] + [
-            [
-                e.place,
-                *(format(getattr(e, name), spec) for name, spec in formats.items()),
-                e.verdict,
-            ]
+            del specs["autodiff"]
+        rows = [
+            [e.place, *(format(getattr(e, name), spec) for name, spec in specs.items()), e.verdict]
             for e in self.entries
         ]
+        title, blank = Section(f"{self.verdict}: {self.diagnosis}"), Section()
+        table = Section(header=["where", *specs, "verdict"], rows=rows)
+        return Report([title, blank, table, blank, Section(notes=self.notes)])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Plot |f(x + h) − f(x) − h·g| against the step h, along the worst entry.
