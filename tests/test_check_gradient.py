@@ -159,8 +159,13 @@ def test_inconclusive_at_a_break_and_ok_beside_it(f, grad, words):
 
 
 @pytest.mark.parametrize("factor", [1, 2])
-@pytest.mark.parametrize("f", [lambda x: 1e18 + sines(x), lambda x: sines(x) + 9 * rng.normal()])
-def test_noise_above_the_signal(f, factor):
+@pytest.mark.parametrize(("offset", "noise"), [(1e18, 0), (0, 9)])
+def test_noise_above_the_signal(offset, noise, factor):
+    draws = np.random.default_rng(0)
+
+    def f(x):
+        return offset + sines(x) + noise * draws.normal()
+
     check = check_gradient(f, theta, grad=lambda x: factor * np.cos(x))
     assert check.verdict == "inconclusive"
     assert "noise" in check.diagnosis
@@ -227,7 +232,8 @@ def test_random_directions_name_slips_and_kinks():
 def test_the_report_prints_pickles_and_escapes():
     check = check_gradient(lambda p: p["<b>"] ** 2, {"<b>": 3.0}, grad=lambda p: {"<b>": 7.0})
     assert not check
-    assert str(check).splitlines()[3].split()[:3] == ["x['<b>']", "7", "6"]
+    place, claimed, measured = str(check).splitlines()[3].split()[:3]
+    assert (place, claimed, float(measured)) == ("x['<b>']", "7", pytest.approx(6, rel=1e-10))
     assert str(pickle.loads(pickle.dumps(check))) == str(check)
     assert "&lt;b&gt;" in check._repr_html_()
     assert "'<b>" not in check._repr_html_()

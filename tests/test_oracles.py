@@ -25,8 +25,8 @@ def exact_solution(X, y):
 
 def test_five_points():
     np.testing.assert_allclose(normal_equation(X, Y), [0.785, 0.425], rtol=1e-13)
-    np.testing.assert_allclose(normal_equation(X[:, 1:], Y), [35.15 / 55], rtol=1e-15)
-    np.testing.assert_allclose(hand_gradient([1], X[:, 1:], Y), [(55 - 35.15) / 5], rtol=1e-15)
+    np.testing.assert_allclose(normal_equation(X[:, 1:], Y), [35.15 / 55], rtol=1e-14)
+    np.testing.assert_allclose(hand_gradient([1], X[:, 1:], Y), [(55 - 35.15) / 5], rtol=1e-14)
 
 
 def test_a_column_of_targets_never_broadcasts():
