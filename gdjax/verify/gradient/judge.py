@@ -108,9 +108,9 @@ def _rounding(gradient: Gradient, lines: Lines) -> Floats:
     rounding: Floats = SAFETY * measure_noise(sample, x)[0] + gradient.bias * np.abs(claimed)
     if gradient.epsilon > EPS:
         # Rounded data leaves a fixed error, not noise. It is about as large as the effect of
-        # rounding x, or of computing in the precision given.
+        # rounding x as coarsely as the data's sums, or of computing in the precision given.
         rng = np.random.default_rng(0)
-        nearby = (x * (1 + gradient.epsilon * rng.normal(size=len(x))) for _ in range(9))
+        nearby = (x * (1 + gradient.bias / 4 * rng.normal(size=len(x))) for _ in range(9))
         moved = np.array([lines.project(gradient(point, as_given=True)) for point in nearby])
         rounding += SAFETY / 2 * np.nan_to_num(np.median(np.abs(moved - claimed), axis=0))
     return rounding
