@@ -11,7 +11,6 @@ Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.intp]
 Bools: TypeAlias = NDArray[np.bool_]
 Array: TypeAlias = NDArray[Any] | jax.Array  # for code that runs on the host and on devices
-Loose: TypeAlias = Any  # an array in code that is not yet typed
 Tree: TypeAlias = Any  # a pytree of arrays
 
 A = TypeVar("A", bound=Array)

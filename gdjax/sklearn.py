@@ -6,12 +6,12 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from gdjax.arrays import Floats
 from gdjax.core.losses import RowLoss
 from gdjax.design.terms import Degree
 from gdjax.errors import DataError
 from gdjax.io.frames import is_frame, names_of, rereadable
 from gdjax.model.fit import fit
-from gdjax.model.result import Floats
 
 
 class GDRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]

@@ -69,12 +69,12 @@ def test_a_loaded_model_is_the_same_to_the_last_bit(kind, tmp_path):
     loaded = gdjax.load(tmp_path / "model.json")
 
     assert (repr(loaded), loaded.summary()) == (repr(fit), fit.summary())
-    fields = {field.name for field in dataclasses.fields(fit)} - {"model", "uncertainty"}
+    fields = {field.name for field in dataclasses.fields(fit)} - {"model", "covariance"}
     for name in (*fields, "stderr", "cov"):
         np.testing.assert_array_equal(getattr(loaded, name), getattr(fit, name), name)
         assert np.shape(getattr(loaded, name)) == np.shape(getattr(fit, name))
     intervals = [None] + ["mean", "prediction"][: 1 + (fit.loss == "squared")] * bool(
-        fit.uncertainty
+        fit.covariance
     )
     for rows in (table(1, seed=1), table(333, seed=2)):
         for interval in intervals:
@@ -108,6 +108,7 @@ def test_a_version_1_file_is_saved_again_as_version_2_with_nothing_lost(tmp_path
     assert (old.pop("version"), new.pop("version")) == (1, 2)
     assert all(column.pop("reference") for column in new["columns"])
     assert not any(new.pop("reading").values())
+    assert (new.pop("observations"), new["uncertainty"].pop("blind")) == (old["rows"], None)
     del old["sha256"], new["sha256"]
     assert new == old
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln, xlogy
+from jax.scipy.special import gammaln, xlog1py, xlogy
 
 from gdjax.arrays import A, namespace
 from gdjax.core.arguments import real_number
@@ -17,13 +17,15 @@ from gdjax.errors import DataError, suggestion
 
 RowLoss: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 
+STIRLING_FROM = 30  # the count from which three terms of Stirling's series give 14 digits
+
 
 class Likelihood(NamedTuple):
     """What else is known of a loss that is −log p(y), with no scale left to estimate."""
 
     mean: Callable[[Any], Any]  # of y, given the prediction; for NumPy or JAX
-    least: Callable[[jax.Array], jax.Array]  # the lowest loss that any prediction has for this y
-    constant: Callable[[jax.Array], jax.Array]  # −log p(y) less the loss
+    excess: RowLoss  # the loss less its least value for this y, which is half the deviance
+    saturated: Callable[[jax.Array], jax.Array]  # −log p(y) where the loss is least
 
 
 @dataclass(frozen=True)
@@ -54,20 +56,46 @@ def _exp(h: A) -> A:
     return result
 
 
+def _poisson_excess(h: jax.Array, y: jax.Array) -> jax.Array:
+    """μ − y − y·log(μ / y) for μ = eʰ. Near μ = y, the logarithm must come from μ − y."""
+    gap, divisor = jnp.exp(h) - y, jnp.where(y > 0, y, 1)
+    log_ratio = jnp.where(abs(gap) < y / 2, jnp.log1p(gap / divisor), h - jnp.log(divisor))
+    return gap - y * log_ratio
+
+
+def _poisson_saturated(y: jax.Array) -> jax.Array:
+    """log y! − y·log y + y, whose terms cancel for a large count."""
+    n = jnp.maximum(y, STIRLING_FROM)
+    series = jnp.log(2 * math.pi * n) / 2 + 1 / (12 * n) - 1 / (360 * n**3) + 1 / (1260 * n**5)
+    return jnp.where(y < STIRLING_FROM, gammaln(y + 1) - xlogy(y, y) + y, series)
+
+
+def _logistic_excess(h: jax.Array, y: jax.Array) -> jax.Array:
+    """A share y is two counts, of successes and of failures. Labels 0 and 1 need less work."""
+
+    def of_shares() -> jax.Array:
+        successes = _poisson_excess(jax.nn.log_sigmoid(h), y)
+        return successes + _poisson_excess(jax.nn.log_sigmoid(-h), 1 - y)
+
+    labels = ((y == 0) | (y == 1)).all()
+    excess: jax.Array = jax.lax.cond(labels, lambda: jnp.logaddexp(0, (1 - 2 * y) * h), of_shares)
+    return excess
+
+
 squared = Loss("squared", lambda h, y: (h - y) ** 2 / 2, quadratic=True)
 logistic = Loss(
     "logistic",
     lambda h, y: jnp.logaddexp(0, h) - y * h,
     domain=(0, 1),
     likelihood=Likelihood(
-        lambda h: 1 / (1 + _exp(-h)), lambda y: -xlogy(y, y) - xlogy(1 - y, 1 - y), jnp.zeros_like
+        lambda h: 1 / (1 + _exp(-h)), _logistic_excess, lambda y: -xlogy(y, y) - xlog1py(1 - y, -y)
     ),
 )
 poisson = Loss(
     "poisson",
     lambda h, y: jnp.exp(h) - y * h,
     domain=(0, math.inf),
-    likelihood=Likelihood(_exp, lambda y: y - xlogy(y, y), lambda y: gammaln(y + 1)),
+    likelihood=Likelihood(_exp, _poisson_excess, _poisson_saturated),
 )
 
 

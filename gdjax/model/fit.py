@@ -105,6 +105,7 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         names=names,
         targets=source.targets,
         rows=minimum.rows,
+        observations=minimum.observations,
         left_out=sum(dataset.gather(source.left_out.missing)),
         rank=whitening.rank,
         cost=statistics.cost,
@@ -120,7 +121,7 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         standardize=bool(options.standardize),
         device=dataset.device,
         model=_predictor(run),
-        uncertainty=known,
+        covariance=known,
     )
 
 

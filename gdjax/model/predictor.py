@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gdjax.arrays import Loose as Array
+import numpy as np
+
+from gdjax.arrays import Floats
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Column, Reading, Source
 from gdjax.data.dataset import Dataset
@@ -14,7 +16,7 @@ from gdjax.design.scaling import first_fault
 from gdjax.errors import DataError
 from gdjax.io.source import open_as
 from gdjax.io.table import is_table
-from gdjax.linalg.double_double import DoubleDouble, rounded
+from gdjax.linalg.double_double import DoubleDouble, Precise, rounded
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,14 @@ class Predictor:
         """Cells of work space for each row."""
         return sum(self.beta.hi.shape)
 
-    def linear(self, terms: Any) -> Array:
+    @property
+    def centres_r2(self) -> bool:
+        """Whether R² is about y's mean. For least squares with no intercept it is about 0."""
+        return self.design.intercept or not self.loss.quadratic
+
+    def linear(self, terms: Precise) -> Floats:
         """h (b, k) in the user's units, from the basis columns."""
-        return self.design.targets.undo(rounded(combine(terms, self.beta, self.slices)))
+        return np.asarray(self.design.targets.undo(rounded(combine(terms, self.beta, self.slices))))
 
     def labelled(self, X: Any, y: Any, weights: Any) -> Source:
         """Rows with this model's columns and targets, leaving out those that it cannot predict."""
@@ -50,24 +57,26 @@ class Predictor:
         self,
         X: Any,
         unseen: Literal["error", "nan"],
-        *,
-        axes: Callable[[Array], Array] | None = None,
-    ) -> Iterator[tuple[Array, Array | None]]:
-        """For each block in order: h (b, k), and what `axes` makes of the basis columns."""
+        reach: Callable[[Floats], Floats] | None,
+    ) -> Iterator[Floats]:
+        """For each block in order, h (1, b, k); or (3, b, k) with h ∓ reach(basis columns)."""
         if unseen not in ("error", "nan"):
             raise DataError(f"unseen must be 'error' or 'nan', not {unseen!r}")
         rows, gaps_allowed = open_as(X, self.columns, self.reading, unseen=unseen), is_table(X)
 
-        def evaluate(block: Block) -> tuple[Array, Array | None, tuple[int, str] | None]:
+        def evaluate(block: Block) -> tuple[Floats, tuple[int, str] | None]:
             terms = self.design.expand(block.X, self.slices > 0)
             h = self.linear(terms)
             sound = gaps_allowed or math.isfinite(h.sum())
             fault = None if sound else first_fault(block, rows, self.loss)
-            return h, None if axes is None else axes(rounded(terms)), fault
+            if reach is None:
+                return h[None], fault
+            half_width = reach(np.asarray(rounded(terms)))
+            return np.stack([h, h - half_width, h + half_width]), fault
 
         seen = 0
-        for h, deviations, fault in Dataset(rows, self.width, devices=[]).scan(evaluate):
+        for ends, fault in Dataset(rows, self.width, devices=[]).scan(evaluate):
             if fault:
                 raise DataError(f"row {seen + fault[0]}, {fault[1]}")
-            seen += len(h)
-            yield h, deviations
+            seen += ends.shape[1]
+            yield ends

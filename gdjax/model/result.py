@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Floats
 from gdjax.data.block import Source
 from gdjax.design.design import combine
 from gdjax.display import Report
@@ -20,7 +19,7 @@ from gdjax.model.predictor import Predictor
 from gdjax.model.score import Score, score
 from gdjax.model.summary import coefficient_table, critical_value, summarise
 
-Floats = NDArray[np.float64]
+PerTarget: TypeAlias = Any  # a number, or (k,) if y had an axis of targets
 
 
 class Interval(NamedTuple):
@@ -37,6 +36,7 @@ class Fit:
     names: tuple[str, ...]
     targets: tuple[str, ...]
     rows: int  # used, so not counting those of zero weight or with a missing value
+    observations: float  # the same, or Σw for a likelihood, whose weights count repeated rows
     left_out: int  # rows with a missing value
     rank: int
     cost: float  # J on all the rows, penalty included
@@ -44,15 +44,15 @@ class Fit:
     path: Floats | None  # θ after 0, record_every, … steps
     steps: int
     converged: bool
-    r2: Any
-    log_likelihood: Any  # NaN for a loss that is not a likelihood
-    deviance: Any  # for the squared loss, Σwr²
+    r2: PerTarget
+    log_likelihood: PerTarget  # NaN for a loss that is not a likelihood
+    deviance: PerTarget  # for the squared loss, Σwr²
     l2: float
     l1: float
     standardize: bool
     device: str
     model: Predictor
-    uncertainty: Covariance | None  # None where standard errors do not apply
+    covariance: Covariance | None  # None where standard errors do not apply
 
     @property
     def loss(self) -> str:
@@ -62,14 +62,14 @@ class Fit:
     def intercept(self) -> bool:
         return self.model.design.intercept
 
-    def _by_target(self, values: Array) -> Any:
+    def _by_target(self, values: Floats) -> Any:
         """Drop the last axis if y had none."""
         return values if self.theta.ndim == 2 else values[..., 0][()]
 
     @property
     def stderr(self) -> Floats:
-        """Of each θ; NaN with a penalty, without convergence, or where θ is not identified."""
-        if not (known := self.uncertainty):
+        """Of each θ; NaN with a penalty, without convergence, or where the data cannot tell."""
+        if not (known := self.covariance):
             return np.full_like(self.theta, np.nan)
         stderr = np.where(known.identified[:, None], known.deviations(known.axes), np.nan)
         return np.reshape(stderr, self.theta.shape)
@@ -77,38 +77,40 @@ class Fit:
     @property
     def cov(self) -> Floats:
         """The covariance of θ, (p, p), with NaN where `stderr` has."""
-        if not (known := self.uncertainty):
+        if not (known := self.covariance):
             return np.full((len(self.theta), *self.theta.shape), np.nan)
-        roots = known.spread(np.where(known.identified[:, None], known.axes, np.nan))
+        estimated = known.identified & ~known.is_blind(known.axes)
+        roots = known.spread(np.where(estimated[:, None], known.axes, np.nan))
         cov: Floats = self._by_target(np.moveaxis(roots @ roots.mT, 0, -1))
         return cov
 
     @property
-    def residual_sd(self) -> Any:
+    def residual_sd(self) -> PerTarget:
         """√(Σwr² / (m − rank)), for the squared loss."""
         spare = self.rows - self.rank
-        return np.sqrt(self.deviance / (spare if spare and self.loss == "squared" else math.nan))
+        return np.sqrt(self.deviance / (spare if spare and self.model.loss.quadratic else math.nan))
 
     @property
-    def adjusted_r2(self) -> Any:
-        spare = self.rows - self.rank or math.nan
-        return 1 - (1 - self.r2) * (self.rows - self.intercept) / spare
+    def adjusted_r2(self) -> PerTarget:
+        spare = self.observations - self.rank
+        total = self.observations - 1 if self.model.centres_r2 else self.observations
+        return 1 - (1 - self.r2) * total / (spare if spare > 0 else math.nan)
 
     @property
-    def aic(self) -> Any:
+    def aic(self) -> PerTarget:
         return 2 * self.rank - 2 * self.log_likelihood
 
     @property
-    def bic(self) -> Any:
-        return math.log(self.rows) * self.rank - 2 * self.log_likelihood
+    def bic(self) -> PerTarget:
+        return math.log(self.observations) * self.rank - 2 * self.log_likelihood
 
     @property
     def condition_number(self) -> float:
         """Of the weighted columns in the user's units; NaN where standard errors do not apply."""
-        if not self.uncertainty:
+        if not self.covariance:
             return math.nan
         full = self.rank == len(self.theta)
-        return float(np.linalg.cond(self.uncertainty.axes)) if full else math.inf
+        return float(np.linalg.cond(self.covariance.axes)) if full else math.inf
 
     def predict(
         self,
@@ -135,26 +137,22 @@ class Fit:
         unseen: Literal["error", "nan"] = "error",
     ) -> Iterator[Floats]:
         """`predict` in flat memory: blocks (1, b), or (3, b) with the interval's two ends."""
-        known, axes, reach = self.uncertainty, None, 0.0
         if interval not in (None, "mean", "prediction"):
             raise DataError(f"interval must be 'mean' or 'prediction', not {interval!r}")
-        if interval == "prediction" and self.loss != "squared":
+        if interval == "prediction" and not self.model.loss.quadratic:
             raise DataError(f"the {self.loss} loss has only a 'mean' interval")
-        if interval and not known:
+        if interval and not self.covariance:
             raise DataError("an interval needs a converged fit with no penalty and rows to spare")
-        if interval and known:
-            reach = critical_value(level, known.freedom)
+        reach = None
+        if interval and (known := self.covariance):
+            critical = critical_value(level, known.degrees_of_freedom)
             scatter = self.residual_sd if interval == "prediction" else 0
 
-            def axes(terms: Array) -> Array:
-                return np.hypot(known.deviations(combine(terms, known.frame, 0).T), scatter)
+            def reach(terms: Floats) -> Floats:
+                deviations = known.deviations(combine(terms, known.whitener, 0).T)
+                return np.asarray(critical * np.hypot(deviations, scatter))
 
-        for h, deviations in self.model.predictions(X, unseen, axes=axes):
-            ends = (
-                h[None]
-                if deviations is None
-                else h + np.multiply.outer([0, -reach, reach], deviations)
-            )
+        for ends in self.model.predictions(X, unseen, reach):
             with np.errstate(over="ignore"):
                 means = self.model.loss.mean(ends)
             yield self._by_target(means)

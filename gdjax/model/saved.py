@@ -104,7 +104,9 @@ def _checksum(document: Document) -> str:
 def _from_version_1(document: Document) -> Document:
     """Version 1 gave every category a reference level, and kept nothing of how a file was read."""
     columns = [column | {"reference": True} for column in document["columns"]]
-    return document | {"columns": columns, "reading": asdict(Reading())}
+    covariance = document["uncertainty"] and document["uncertainty"] | {"blind": None}
+    added = {"reading": asdict(Reading()), "observations": document["rows"]}
+    return document | added | {"columns": columns, "uncertainty": covariance}
 
 
 def _numbers(values: Any) -> Numbers:
@@ -141,7 +143,7 @@ _PACKED = _Codec(_packed, _unpacked)
 _FIT = {
     **dict.fromkeys(["targets", "names"], _Codec(list, tuple)),
     **dict.fromkeys(["theta", "r2", "log_likelihood", "deviance"], _NUMBERS),
-    **dict.fromkeys(["l2", "l1", "cost"], _NUMBER),
+    **dict.fromkeys(["l2", "l1", "cost", "observations"], _NUMBER),
     **dict.fromkeys(["rows", "left_out", "rank", "steps"], _Codec(int, int)),
     **dict.fromkeys(["standardize", "converged"], _Codec(bool, bool)),
     "device": _Codec(str, str),
@@ -152,17 +154,24 @@ _COVARIANCE = {
     "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
     "f_value": _NUMBERS,
     **dict.fromkeys(["freedom", "f_freedom"], _NUMBER),
-    **dict.fromkeys(["axes", "frame", "roots"], _PACKED),
+    **dict.fromkeys(["axes", "frame", "roots", "blind"], _PACKED),
+}
+# The keys whose attributes have other names.
+_ATTRIBUTES = {
+    "frame": "whitener",
+    "freedom": "degrees_of_freedom",
+    "f_freedom": "f_degrees_of_freedom",
 }
 
 
 def _write(owner: object, codecs: dict[str, _Codec]) -> Document:
-    values = {key: getattr(owner, key) for key in codecs}
+    values = {key: getattr(owner, _ATTRIBUTES.get(key, key)) for key in codecs}
     return {key: None if v is None else codecs[key].write(v) for key, v in values.items()}
 
 
 def _read(saved: Document, codecs: dict[str, _Codec]) -> dict[str, Any]:
-    return {key: None if saved[key] is None else codecs[key].read(saved[key]) for key in codecs}
+    values = {key: None if saved[key] is None else codecs[key].read(saved[key]) for key in codecs}
+    return {_ATTRIBUTES.get(key, key): value for key, value in values.items()}
 
 
 def _document(fit: Fit) -> Document:
@@ -188,7 +197,7 @@ def _document(fit: Fit) -> Document:
             "beta_low": _packed(model.beta.lo),
             "cuts": model.slices,
         },
-        "uncertainty": None if fit.uncertainty is None else _write(fit.uncertainty, _COVARIANCE),
+        "uncertainty": None if fit.covariance is None else _write(fit.covariance, _COVARIANCE),
     }
 
 
@@ -209,5 +218,5 @@ def _fit(document: Document) -> Fit:
         restored(document["loss"], document["delta"]),
         Reading(**document["reading"]),
     )
-    uncertainty = None if covariance is None else Covariance(**_read(covariance, _COVARIANCE))
-    return Fit(**_read(document, _FIT), model=model, uncertainty=uncertainty)
+    known = None if covariance is None else Covariance(**_read(covariance, _COVARIANCE))
+    return Fit(**_read(document, _FIT), model=model, covariance=known)

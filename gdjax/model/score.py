@@ -12,14 +12,15 @@ from gdjax.design.design import Design, combine
 from gdjax.design.scaling import SURVEY_ROWS, survey, survey_all
 from gdjax.linalg.double_double import DoubleDouble, rounded
 from gdjax.model.predictor import Predictor
-from gdjax.solvers.evaluate import LossSums, differentiate
+from gdjax.solvers.evaluate import differentiate
 from gdjax.solvers.gram import root_weights, row_squares
+from gdjax.solvers.problem import LossSums
 
 
 class Score(NamedTuple):
     """With several targets, the first three are arrays."""
 
-    r2: Any  # of the mean response, about the mean of these rows' y
+    r2: Any  # as `Fit.r2`, on these rows
     rmse: Any
     loss: Any  # the mean, without any penalty
     rows: int
@@ -29,12 +30,12 @@ class Score(NamedTuple):
 class Misses(NamedTuple):
     """Weighted sums over rows, of the scaled targets."""
 
-    rows: Any  # not weighted
-    weight: Any
-    centred: Any  # of y less a pivot near its mean, (k,)
-    squares: Any  # of that, squared
-    missed: Any  # of y less the mean response, squared
-    of_loss: Any  # `LossSums` as a vector; None for the squared loss, which is `missed` halved
+    rows: Array  # not weighted
+    weight: Array
+    centred: Array  # of y less a pivot near its mean, (k,)
+    squares: Array  # of that, squared
+    missed: Array  # of y less the mean response, squared
+    of_loss: Array | None  # `LossSums` as a vector; None for the squared loss, half of `missed`
 
 
 def misses(
@@ -54,12 +55,13 @@ def score(model: Predictor, source: Source) -> Score:
     dataset = Dataset(source, model.width).exact
     with np.errstate(all="ignore"):
         found = survey(dataset.sample(SURVEY_ROWS)) or survey_all(dataset, loss)
-        arguments = model.design, model.beta, (found.mean[-k:] - targets.centre) / targets.scale
+        pivot = found.mean[-k:] if model.centres_r2 else np.zeros(k)
+        arguments = model.design, model.beta, (pivot - targets.centre) / targets.scale
         sums = dataset.reduce(misses, *arguments, loss=loss, slices=model.slices)
         of_loss = None if sums.of_loss is None else LossSums(*sums.of_loss)
-        if not np.isfinite(sums.missed).all() or (of_loss and of_loss.outside):
+        if not np.isfinite(np.asarray(sums.missed)).all() or (of_loss and of_loss.outside):
             survey_all(dataset, loss)  # raises if the rows are at fault
-        scatter = sums.squares - sums.centred**2 / sums.weight
+        scatter = sums.squares - sums.centred**2 / sums.weight if model.centres_r2 else sums.squares
         r2 = np.where(scatter > 0, 1 - sums.missed / scatter, sums.missed == 0)
         rmse = np.sqrt(sums.missed / sums.weight) * targets.scale
         mean_loss = np.array([of_loss.loss / sums.weight]) if of_loss else rmse**2 / 2

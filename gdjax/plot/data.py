@@ -38,7 +38,7 @@ def fit(
     else:
         rows = cloud(source, lambda block: (np.asarray(block.X)[:, 0], np.asarray(block.y)[:, j]))
         x = np.linspace(rows.points[0].min(), rows.points[0].max(), CURVE_POINTS)
-        curves = fit.predict(x, "mean") if fit.uncertainty else [fit.predict(x)]
+        curves = fit.predict(x, "mean") if fit.covariance else [fit.predict(x)]
         curve, *band = (each.reshape(len(x), -1)[:, j] for each in curves)
         ax, origin = axes(ax), 0.0
         if columns[0].kind == "date":

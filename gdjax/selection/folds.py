@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.arrays import Loose as Array
+from gdjax.arrays import Bools, Ints
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.design.terms import Terms, shared_terms
@@ -29,9 +29,11 @@ class Folds:
     """
 
     def __init__(self, source: Dataset, labels: tuple[Any, ...], deal: Deal, forward: bool) -> None:
-        self.labels, self.forward, self.groups = labels, forward, len(labels) + forward
+        self.labels, self.forward = labels, forward
+        self._first = 1 if forward else 0  # the group of fold 0
+        self.groups = len(labels) + self._first
         self._source, self._deal = source, deal
-        self._counts: list[Array] | None = None
+        self._counts: list[Ints] | None = None
         self.dataset = replace(source, source=replace(source.source, read=self._read))
         ends = np.cumsum([len(column.names) for column in source.source.columns])
         self._indicators = [
@@ -49,68 +51,70 @@ class Folds:
         sizes = [1, *(span.stop - span.start + 1 for span in self._indicators)]
         counts = [np.zeros((self.groups, size), int) for size in sizes]
         for block in blocks:
-            for count, levels in zip(counts, [0, *self._levels(block)], strict=True):
+            _count(counts[0], block, 0)
+            for count, levels in zip(counts[1:], self._levels(block), strict=True):
                 _count(count, block, levels)
             yield block
         self._counts = counts
 
-    def _levels(self, block: Block) -> list[Array]:
+    def _levels(self, block: Block) -> list[Ints]:
         """For each category, the number of each row's indicator from 1, or 0 for none."""
-        indicators = (block.X[:, span] for span in self._indicators)
+        indicators = (np.asarray(block.X[:, span]) for span in self._indicators)
         return [(each @ np.arange(1.0, each.shape[1] + 1)).astype(int) for each in indicators]
 
     @cached_property
-    def _census(self) -> list[Array]:
+    def _census(self) -> list[Ints]:
         """Rows (groups, 1), and then for each category the rows of each level (groups, levels)."""
         if self._counts is None:
             sum(1 for _ in self.dataset.read())
-        return [sum(shares) for shares in zip(*self.dataset.gather(self._counts), strict=True)]
+        by_host = self.dataset.gather(self._counts)
+        return [np.sum(shares, axis=0) for shares in zip(*by_host, strict=True)]
 
     @cached_property
-    def _trained(self) -> list[Array]:
+    def _trained(self) -> list[Ints]:
         """The census of the rows that each group is validated against."""
         return [(n.cumsum(axis=0) if self.forward else n.sum(axis=0)) - n for n in self._census]
 
     @cached_property
-    def training_rows(self) -> Array:
-        rows = self._trained[0][self.forward :, 0]
+    def training_rows(self) -> Ints:
+        rows = self._trained[0][self._first :, 0]
         for fold in np.flatnonzero(rows == 0)[:1]:
             raise DataError(f"fold {self.labels[fold]!r} leaves no rows to train on")
         return rows
 
     @cached_property
-    def validation_rows(self) -> Array:
+    def validation_rows(self) -> Ints:
         """For each fold, not counting rows whose category its training rows lack."""
         pairs = zip(self._census, self._trained, strict=True)
-        if not any(((own > 0) & (trained == 0))[self.forward :].any() for own, trained in pairs):
-            return self._census[0][self.forward :, 0]
+        if not any(((own > 0) & (trained == 0))[self._first :].any() for own, trained in pairs):
+            return self._census[0][self._first :, 0]
         count = np.zeros((self.groups, 1), int)
         for block in self.validation().read():
             _count(count, block, 0)
-        return np.sum(self.dataset.gather(count), axis=0)[self.forward :, 0]
+        return np.asarray(np.sum(self.dataset.gather(count), axis=0)[self._first :, 0])
 
     @property
-    def unseen(self) -> Array:
-        return self._census[0][self.forward :, 0] - self.validation_rows
+    def unseen(self) -> Ints:
+        return self._census[0][self._first :, 0] - self.validation_rows
 
     def training(self, fold: int) -> Dataset:
         compare = np.less if self.forward else np.not_equal
-        return self._only(lambda block: compare(np.asarray(block.groups), fold + self.forward))
+        return self._only(lambda block: compare(np.asarray(block.groups), fold + self._first))
 
     def validation(self, fold: int | None = None) -> Dataset:
         """Of one fold, or of all."""
         seen = [trained > 0 for trained in self._trained[1:]]
 
-        def chosen(block: Block) -> Array:
+        def chosen(block: Block) -> Bools:
             groups = np.asarray(block.groups)
-            keep = groups >= self.forward if fold is None else groups == fold + self.forward
+            keep = groups >= self._first if fold is None else groups == fold + self._first
             for known, level in zip(seen, self._levels(block), strict=True):
                 keep &= known[groups, level]
             return keep
 
         return self._only(chosen)
 
-    def _only(self, chosen: Callable[[Block], Array]) -> Dataset:
+    def _only(self, chosen: Callable[[Block], Bools]) -> Dataset:
         def read() -> Iterator[Block]:
             height = max(WINDOW, HELD_CELLS // self.dataset.width)
             pieces = (piece for block in self._read() for piece in block.pieces(height))
@@ -123,14 +127,14 @@ class Folds:
         degrees = np.array(terms.degrees, int)
         categories = [c for c in self.dataset.source.columns if c.kind == "category"]
         for column, span, n in zip(categories, self._indicators, self._trained[1:], strict=True):
-            seen = n[fold + self.forward] > 0
+            seen = n[fold + self._first] > 0
             if column.reference:
                 seen[seen.argmax()] = False
             degrees[span] *= seen[1:]
         return shared_terms(tuple(degrees.tolist()), terms.crossed)
 
 
-def _count(count: Array, block: Block, levels: Array) -> None:
+def _count(count: Ints, block: Block, levels: Ints | int) -> None:
     """Add the rows whose weight is not zero to `count` (groups, levels)."""
     cells = np.asarray(block.groups, int) * count.shape[1] + levels
     cells = cells if block.weights is None else cells[block.weights != 0]

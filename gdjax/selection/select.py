@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gdjax.arrays import Floats
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.data.dataset import Dataset
 from gdjax.design.terms import Degree
@@ -18,7 +19,7 @@ from gdjax.io.table import is_table
 from gdjax.model.fit import fit_rows
 from gdjax.model.inputs import has_target_axis, opened, terms_of, width_of
 from gdjax.model.options import Options, listed
-from gdjax.model.result import Fit, Floats
+from gdjax.model.result import Fit
 from gdjax.selection import folds as dealing
 from gdjax.selection.validate import Validation
 

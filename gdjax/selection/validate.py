@@ -18,7 +18,7 @@ from gdjax.model.score import misses
 from gdjax.selection.candidate import RESOLUTION, Candidate
 from gdjax.selection.fold_tables import tabulate, tabulate_afresh, training_tables
 from gdjax.selection.folds import Folds
-from gdjax.solvers.evaluate import LossSums
+from gdjax.solvers.problem import LossSums
 
 
 @dataclass

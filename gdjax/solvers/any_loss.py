@@ -228,7 +228,7 @@ def _not_finite(evaluate: Evaluator, beta: Precise) -> DataError:
         block = block._replace(weights=None if block.weights is None else 1.0 * (block.weights > 0))
         h = combine(evaluate.problem.design.expand(block.X), beta, 0)[0]
         found = differentiate(h, block, evaluate.pivot, evaluate.problem.loss, True)
-        return np.asarray(np.isfinite(found.scores + found.curvatures))
+        return np.isfinite(np.asarray(found.scores + found.curvatures))
 
     seen = 0
     for finite in evaluate.dataset.scan(inspect):
@@ -255,13 +255,16 @@ def _minimum(evaluate: Evaluator, run: _Run, theta0: Floats | None) -> Minimum:
 
     def statistics(at: Coefficients) -> Statistics:
         found = last if at is end else evaluate(at.beta, True)
-        mean_loss = costs[-1] - problem.penalty_at(at) if at is end else found.loss
         total = sums.target_squared - sums.target**2 / sums.weight
         missed = found.sums.missed_squared
         r2 = 1 - missed / total if total > 0 else float(missed == 0)
-        summed = mean_loss * sums.weight if loss.likelihood else math.nan
-        figures = r2, -(summed + sums.constant) * scale, 2 * (summed - sums.least) * scale
-        cost = costs[-1] if at is end else mean_loss + problem.penalty_at(at)
+        excess = math.nan
+        if loss.likelihood:  # the last step was too short to be evaluated, but may still count
+            move = problem.whitening.factor @ rounded(at.beta + -found.beta)
+            change = np.vdot(found.gradient + np.asarray(found.hessian) @ move / 2, move)
+            excess = max(found.sums.excess + change * sums.weight, 0)
+        figures = r2, -(excess + sums.saturated) * scale, 2 * excess * scale
+        cost = costs[-1] if at is end else found.loss + problem.penalty_at(at)
         return Statistics(cost, *(np.array([figure]) for figure in figures))
 
     # A loss that is not a likelihood has its scale estimated, as σ² is for the squared loss.
@@ -279,4 +282,5 @@ def _minimum(evaluate: Evaluator, run: _Run, theta0: Floats | None) -> Minimum:
         np.sqrt([variance]),
         statistics,
         None if run.separating is None else _separation(evaluate, run.separating),
+        sums,
     )

@@ -6,7 +6,7 @@ back through the linear model while the block is still in cache.
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from gdjax.data.devices import float64_on
 from gdjax.design.design import Design, combine
 from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers.gram import bordered
-from gdjax.solvers.problem import Problem
+from gdjax.solvers.problem import LossSums, Problem
 
 CELLS = 2**20  # large blocks, since each costs a call into XLA
 LEAST_ROWS = 256  # blocks are padded to a power of two from this on, so few shapes are compiled
@@ -29,27 +29,10 @@ MOST_CANCELLING = 300  # beyond it a Hessian summed in the design would keep und
 UNOPPOSED = 1e-20  # the share of a direction's squared moves that is put down to rounding
 
 
-class LossSums(NamedTuple):
-    """Weighted sums over rows. Those after `outside` come only with the Hessian."""
-
-    loss: Any
-    weight: Any
-    rows: Any  # not weighted
-    outside: Any  # rows whose y or weight is not allowed; not weighted
-    score_squared: Any = 0.0  # of the loss's derivative
-    curvature: Any = 0.0
-    loss_at_zero: Any = 0.0
-    target: Any = 0.0  # of y less a pivot near its mean
-    target_squared: Any = 0.0
-    missed_squared: Any = 0.0  # of y less the mean response
-    least: Any = 0.0
-    constant: Any = 0.0
-
-
 class Derivatives(NamedTuple):
-    sums: Any  # `LossSums` as one vector, which leaves XLA in one transfer
-    scores: Any  # (b,), each row's weighted first derivative
-    curvatures: Any  # (b,), and its second; empty unless asked for
+    sums: Array  # `LossSums` as one vector, which leaves XLA in one transfer
+    scores: Array  # (b,), each row's weighted first derivative
+    curvatures: Array  # (b,), and its second; empty unless asked for
 
 
 @partial(jax.jit, static_argnames=("loss", "second"))
@@ -72,11 +55,31 @@ def _differentiate(
         return Derivatives(jnp.stack([value, *sizes]), counted(scores), jnp.zeros(0))
     ones = jnp.ones_like(h)
     (value, scores), (_, curvatures) = jax.jvp(jax.value_and_grad(total), (h,), (ones,))
-    rowwise = [loss(0 * h, y), y - pivot, (y - pivot) ** 2, (y - loss.mean(h)) ** 2]
-    rowwise += [loss.likelihood.least(y), loss.likelihood.constant(y)] if loss.likelihood else []
-    rowwise = [scores**2 / weights, curvatures, *(weights * each for each in rowwise)]
-    sums = [value, *sizes, *(counted(each).sum() for each in rowwise)]
-    return Derivatives(jnp.stack(sums), counted(scores), counted(curvatures))
+
+    def summed(values: jax.Array) -> jax.Array:
+        return counted(weights * values).sum()
+
+    sums = LossSums(
+        value,
+        *sizes,
+        curvature=counted(curvatures).sum(),
+        loss_at_zero=summed(loss(0 * h, y)),
+        target=summed(y - pivot),
+        target_squared=summed((y - pivot) ** 2),
+        missed_squared=summed((y - loss.mean(h)) ** 2),
+    )
+    if loss.likelihood:
+        excess, saturated = loss.likelihood.excess(h, y), loss.likelihood.saturated(y)
+        sums = sums._replace(excess=summed(excess), saturated=summed(saturated))
+    else:
+        _, if_exact = jax.jvp(jax.grad(lambda at: loss(at, h).sum()), (h,), (ones,))
+        sums = sums._replace(
+            weight_squared=summed(weights),
+            score_squared=summed((scores / weights) ** 2),
+            curvature_squared=summed((curvatures / weights) ** 2),
+            curvature_change=summed(abs(curvatures / weights - if_exact)),
+        )
+    return Derivatives(jnp.array(sums), counted(scores), counted(curvatures))
 
 
 def differentiate(h: Array, block: Block, pivot: Array, loss: Loss, second: bool) -> Derivatives:
@@ -137,6 +140,7 @@ class Evaluation(NamedTuple):
     gradient: Floats  # (r, 1)
     hessian: Floats | None  # (r, r)
     sums: LossSums
+    beta: Precise  # the point
 
     @property
     def finite(self) -> bool:
@@ -176,7 +180,7 @@ class Evaluator:
         if found.hessian is not None and found.sides is not None:
             hessian = into_z @ bordered(found.hessian, found.sides, sums.curvature) @ into_z.T
             hessian /= sums.weight
-        return Evaluation(float(sums.loss / sums.weight), gradient, hessian, sums)
+        return Evaluation(float(sums.loss / sums.weight), gradient, hessian, sums, beta)
 
     def separates(self, directions: Floats) -> Bools:
         """Whether every row's loss falls for ever, or stays level, along each direction (p, j)."""

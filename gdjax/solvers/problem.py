@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,6 +69,28 @@ class Problem:
         return float(self.penalty.value(coefficients.tau * self.design.targets.scale))
 
 
+class LossSums(NamedTuple):
+    """Weighted sums over rows, traced or not. Those after `outside` come only with the Hessian."""
+
+    loss: Any
+    weight: Any
+    rows: Any  # not weighted
+    outside: Any  # rows whose y or weight is not allowed; not weighted
+    curvature: Any = 0.0  # the loss's second derivative
+    loss_at_zero: Any = 0.0
+    target: Any = 0.0  # of y less a pivot near its mean
+    target_squared: Any = 0.0
+    missed_squared: Any = 0.0  # of y less the mean response
+    # Only for a likelihood: see `Likelihood`.
+    excess: Any = 0.0
+    saturated: Any = 0.0
+    # Only for other losses.
+    weight_squared: Any = 0.0  # Σw²
+    score_squared: Any = 0.0  # of the loss's derivative
+    curvature_squared: Any = 0.0
+    curvature_change: Any = 0.0  # its distance from the curvature that y = h would have
+
+
 class Statistics(NamedTuple):
     """How well a model fits its rows. Arrays are (k,), and NaN where the loss has no such thing."""
 
@@ -92,7 +114,15 @@ class Minimum:
     deviation: Floats  # (k,): the classical covariance of z is deviation² / hessian
     statistics: Callable[[Coefficients], Statistics]
     separation: str | None = None  # why J has no minimum, if it has none
+    sums: LossSums | None = None  # at the end; None for the squared loss
 
     @property
     def end(self) -> Coefficients:
         return self.iterates[-1]
+
+    @property
+    def observations(self) -> float:
+        """The size of the sample. A likelihood's weights count repeated rows."""
+        if self.problem.loss.likelihood:
+            return float(self.weight * self.problem.design.weight_scale)
+        return float(self.rows)
