@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gdjax.arrays import Floats
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.display import Report, Section
 from gdjax.errors import DataError
 from gdjax.model.inputs import has_target_axis, opened
 from gdjax.model.options import Options, listed
-from gdjax.model.result import Floats
 from gdjax.selection.runs import run_rates
 from gdjax.solvers.plain_descent import PlainDescent
 

@@ -5,6 +5,7 @@ A sample is fitted first. It gives the start and an estimate of the Hessian, so 
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,9 +22,10 @@ from gdjax.design.design import combine
 from gdjax.design.scaling import first_fault, survey_all
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import Precise, rounded
+from gdjax.solvers import continuation
 from gdjax.solvers.coordinates import Coefficients
 from gdjax.solvers.evaluate import Evaluation, Evaluator, differentiate
-from gdjax.solvers.problem import Minimum, Problem, Specification, Statistics
+from gdjax.solvers.problem import CONVERGED, Minimum, Problem, Specification, Statistics
 
 WARM_START_ROWS = 2**14
 USEFUL_ROWS = WARM_START_ROWS // 4  # a smaller sample is not worth fitting
@@ -111,14 +113,21 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> _Run
 
     tau0 = np.zeros_like(problem.gram.cross) if theta0 is None else design.tau_of(theta0)
     points = [coordinates.point(design.beta(tau0, problem.whitening.slices))]
-    hessian, expected = None, math.inf
+    hessian, expected, stretches = None, math.inf, []
     if theta0 is None:
         on_sample = replace(evaluate, dataset=dataset.of(sample)) if len(sample.X) else evaluate
         guesses = [_start(on_sample, coordinates.point(beta), False) for beta in _guesses(problem)]
         if guesses := [guess for guess in guesses if guess.evaluation.finite]:
             expected, point, _ = min(guesses, key=lambda guess: guess.cost)
             points = [point, *points]
-        if guesses and len(sample.X) >= USEFUL_ROWS:
+        if guesses and not problem.loss.likelihood:
+            stretches = continuation.stretches(_start(on_sample, point, True).evaluation.sums)
+        if stretches:
+            points = [
+                continuation.follow(partial(_stage, evaluate, unit), point, stretches),
+                *points,
+            ]
+        elif guesses and len(sample.X) >= USEFUL_ROWS:
             run = _descend(on_sample, _start(on_sample, point, True), unit, SAMPLE_TOL)
             if run.error < math.inf:
                 points, hessian = [run.points[-1], *points], run.evaluation.hessian
@@ -135,9 +144,19 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> _Run
     if best is None:
         raise _not_finite(evaluate, coordinates.coefficients(points[-1]).beta)
     if hessian is None or (rows := best.evaluation.sums.rows) < MANY_ROWS:
-        return _descend(evaluate, best, unit, TOL, hessian)
-    # Rows that must be read again cost more than a Hessian does.
-    return _descend(evaluate, best, unit, MANY_ROWS_TOL, hessian, rows <= dataset.rows_at_hand)
+        run = _descend(evaluate, best, unit, TOL, hessian)
+    else:  # rows that must be read again cost more than a Hessian does
+        run = _descend(evaluate, best, unit, MANY_ROWS_TOL, hessian, rows <= dataset.rows_at_hand)
+    if run.error > CONVERGED and (problem.loss.delta or stretches) and not problem.penalty.applies:
+        distance = continuation.distance_to_flat_minimum(run.evaluation)
+        return run._replace(error=distance / max(float(np.linalg.norm(run.points[-1].z[1:])), unit))
+    return run
+
+
+def _stage(evaluate: Evaluator, unit: float, stretch: float, point: Point) -> Point:
+    evaluate = replace(evaluate, stretch=stretch)
+    start = _start(evaluate, point, True)
+    return _descend(evaluate, start, unit, TOL).points[-1] if start.evaluation.finite else point
 
 
 def _guesses(problem: Problem) -> list[Floats]:

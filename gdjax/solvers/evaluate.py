@@ -112,6 +112,7 @@ def loss_sums(
     beta: Precise,
     whitener: Precise | None,
     pivot: Array,
+    stretch: Array | None,
     *,
     loss: Loss,
     second: bool,
@@ -121,6 +122,9 @@ def loss_sums(
     block = design.weighed(block)
     terms = design.expand(block.X, slices > 0)
     h = rounded(combine(terms, beta, slices))[0]
+    if stretch is not None:
+        y = block.y[:, 0].astype(h.dtype)
+        h = y + (h - y) / stretch
     sums, scores, curvatures = differentiate(h, block, pivot, loss, second)
     columns = terms if whitener is None else rounded(combine(terms, whitener, slices))
     found = _Sums(sums, scores.sum(), matmul(columns, scores))
@@ -154,6 +158,7 @@ class Evaluator:
 
     dataset: Dataset
     problem: Problem
+    stretch: float = 1.0  # k, for the loss k²·loss(y + (h − y) / k, y): Huber's with kδ for δ
 
     @cached_property
     def whitens_rows(self) -> bool:
@@ -171,8 +176,9 @@ class Evaluator:
             whitener, slices = whitening.whitener, whitening.slices
             into_z = np.eye(whitening.rank + 1)[1:]
         static = {"loss": self.problem.loss, "second": second, "slices": slices}
+        stretch = None if self.stretch == 1 else np.asarray(self.stretch)
         found = self.dataset.exact.reduce(
-            loss_sums, design, beta, whitener, self.pivot, cells=CELLS, **static
+            loss_sums, design, beta, whitener, self.pivot, stretch, cells=CELLS, **static
         )
         sums = LossSums(*found.of_loss)
         gradient = into_z @ np.append(found.score, found.gradient)[:, None] / sums.weight
@@ -180,7 +186,8 @@ class Evaluator:
         if found.hessian is not None and found.sides is not None:
             hessian = into_z @ bordered(found.hessian, found.sides, sums.curvature) @ into_z.T
             hessian /= sums.weight
-        return Evaluation(float(sums.loss / sums.weight), gradient, hessian, sums, beta)
+        loss = float(sums.loss / sums.weight) * self.stretch**2
+        return Evaluation(loss, gradient * self.stretch, hessian, sums, beta)
 
     def separates(self, directions: Floats) -> Bools:
         """Whether every row's loss falls for ever, or stays level, along each direction (p, j)."""
