@@ -1,7 +1,7 @@
 """How runs went: J by step, by learning rate, by degree and by starting point."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,10 +15,8 @@ from gdjax.data.devices import float64_on
 from gdjax.errors import DataError
 from gdjax.model.result import Fit
 from gdjax.plot.canvas import MODEL, ROWS, axes, label, legend, trail
-
-if TYPE_CHECKING:
-    from gdjax.selection.select import Selection
-    from gdjax.selection.sweep import Sweep
+from gdjax.selection.select import Selection
+from gdjax.selection.sweep import Sweep
 
 MOST_NAMED = 8  # lines in a legend
 HUGE = 1e100  # a diverged run is drawn this far, since Matplotlib's ticks overflow further on
@@ -35,7 +33,7 @@ def costs(run: Fit | Descent, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def rates(sweep: "Sweep", *, ax: Axes | None = None) -> Axes:
+def rates(sweep: Sweep, *, ax: Axes | None = None) -> Axes:
     """J − J* against the step for each learning rate: too small, right and too large."""
     excess, order = _drawable(sweep.excess), np.argsort(sweep.learning_rates)
     named = order[np.linspace(0, len(order) - 1, MOST_NAMED).round().astype(int)]
@@ -59,7 +57,7 @@ def rates(sweep: "Sweep", *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def degrees(selection: "Selection", *, ax: Axes | None = None) -> Axes:
+def degrees(selection: Selection, *, ax: Axes | None = None) -> Axes:
     """Training and validation error against the degree, at the chosen penalty."""
     tried, penalty = list(selection.degrees), list(selection.penalties).index(selection.l2)
     scored = ~np.isnan(selection.scores.validation).all(axis=(0, 1))

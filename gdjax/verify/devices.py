@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +15,8 @@ from gdjax.model.fit import fit
 from gdjax.verify.audit import Audit, Check, Reference
 from gdjax.verify.fit.checks import SLACK, audit
 from gdjax.verify.oracles import hand_gradient, normal_equation, normal_equation_error
+
+EXTENDED_SLACK = 1e-13  # float64 alone gets about 8 digits of the quintic
 
 
 def self_test() -> Audit:
@@ -43,7 +44,7 @@ def self_test() -> Audit:
     return Audit(f"self-test of JAX {jax.__version__} on {kinds}", tuple(checks))
 
 
-def _gradient(device: Device, dtype: Any) -> Check:
+def _gradient(device: Device, dtype: type[np.float32 | np.float64]) -> Check:
     """Every value loses its last part in TF32 or bfloat16, so those errors add up, not cancel."""
     rng, size = np.random.default_rng(0), 32
     values = 1 + rng.integers(16, size=(3, size, size)) / 16
@@ -52,7 +53,7 @@ def _gradient(device: Device, dtype: Any) -> Check:
     with float64_on(device):
         found = np.asarray(gradient(*jax.device_put((theta, X, -y), device)), float)
     expected = hand_gradient(theta, X, -y)  # all of its terms are positive
-    roundoff = max(float(np.finfo(dtype).eps), TPU_ROUNDOFF * (device.platform == "tpu"))
+    roundoff = max(float(np.finfo(dtype).eps), TPU_ROUNDOFF if device.platform == "tpu" else 0)
     formula = Reference("hand-derived formula", expected, (size + 2) * EPS * expected)
     return formula.judge("", found, (size + 2) * roundoff * expected)
 
@@ -73,13 +74,13 @@ def _extended_precision(device: Device) -> Check:
     # Sixth differences are orthogonal to every quintic.
     residuals = 1e5 * np.tile([1, -6, 15, -20, 15, -6, 1], 4)
     found = fit(x, np.polyval(best[::-1], x) + residuals, degree=5, device=device).theta
-    return Reference("exact answer", best, 0.0).judge("", found, 1e-13 * best)
+    return Reference("exact answer", best, 0.0).judge("", found, EXTENDED_SLACK * best)
 
 
 def _logistic(device: Device) -> Check:
     rng = np.random.default_rng(2)
     X = rng.normal(size=(512, 3))
-    y = 1.0 * (X @ [1, -2, 0.5] + rng.logistic(size=len(X)) > 1)
+    y = (X @ [1, -2, 0.5] + rng.logistic(size=len(X)) > 1).astype(float)
     result = fit(X, y, loss="logistic", device=device)
     found = audit(result, Dataset(open_source(X, y), X.shape[1] + 2, [device]))
     if not result.converged:

@@ -11,7 +11,7 @@ from gdjax.verify.gradient.noise import EPS32, FOURTH, OFFSETS, measure_noise
 
 # A ladder is a geometric series of steps, and each step is a rung. Steps are relative to x.
 RATIO = 1 + 2**0.5  # between rungs; irrational, so that no period of f divides them all
-SHORTEST, AT_ZERO, TINY = 1e-15, 1e-21, 1e-300  # the first rung: a few floats; at 0; its floor
+SHORTEST, AT_ZERO, FLOOR = 1e-15, 1e-21, 1e-300  # the first rung: a few floats; at 0; the least
 LONG, LONGEST = 100, 1e12  # the last rung: of the full ladder, and for a faint derivative
 SHORTCUT_ABOVE, SHORTCUT = 100, 3e-3  # with more parameters, try five rungs from about ε^(1/6)
 SETTLED, SHORTCUT_SETTLED = 1e-10, 3e-9  # relative errors that make the full ladder needless
@@ -99,7 +99,7 @@ class Differences:
     def estimate(self, lines: Lines) -> Estimates:
         """Estimate each derivative, on a ladder as long as that line needs."""
         sizes = lines.sizes
-        lowest = np.where(sizes > 0, np.maximum(SHORTEST * sizes, TINY), AT_ZERO)
+        lowest = np.where(sizes > 0, np.maximum(SHORTEST * sizes, FLOOR), AT_ZERO)
 
         def retry(chosen: Bools, reach: float) -> None:
             if chosen.any():

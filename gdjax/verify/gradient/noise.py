@@ -11,7 +11,7 @@ OFFSETS = np.arange(9.0, 25.0) + np.random.default_rng(0).uniform(-0.3, 0.3, 16)
 EPS32 = 2.0**-23
 SMALLEST = 1e-9  # smaller parameters are moved as if they had this size, to expose a rounded 1 + x
 # Relative moves: the first spans 50 floats, the usual last 200 float32s, the longest 2 bfloat16s.
-FIRST, LAST, LONGEST = 1e-14, 2e-5, 2e-2
+FIRST, LAST, WIDEST = 1e-14, 2e-5, 2e-2
 MOST_EXTRA = 30  # decades of shorter moves, for parameters below SMALLEST
 LEVEL = 8  # noise grows less than this when the moves grow tenfold; a kink's trace grows more
 SHAPE = 10  # a fourth difference this far above the seventh is f's shape, since noise has no order
@@ -62,6 +62,6 @@ def measure_noise(sample: Callable[[Floats], Floats], x: Floats) -> Floats:
         barely_moved = np.abs(changes).max(axis=0) < BARELY * np.abs(values[0])
         was_stuck, stuck = stuck, np.median(np.abs(np.diff(values, axis=0)), axis=0) == 0
         wanted = (spacing < LAST) | (barely_moved & (reach < LAST))
-        live &= ~smooth & (wanted | ((stuck | was_stuck) & (reach < LONGEST)))
+        live &= ~smooth & (wanted | ((stuck | was_stuck) & (reach < WIDEST)))
         before = now
     return 1.5 * noise  # from a median to a standard deviation
