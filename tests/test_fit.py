@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import PolynomialFeatures
 
 import gdjax
+from gdjax.data.dataset import Dataset
 from tests.oracles import with_ones
 
 x5, y5 = np.arange(1.0, 6), np.array([1, 2, 1.3, 3.75, 2.25])
@@ -285,3 +286,21 @@ def test_predict_blocks_has_the_defaults_of_predict():
     np.testing.assert_allclose(np.hstack(list(fit.predict_blocks(x5))), [0.785 + 0.425 * x5])
     with pytest.raises(gdjax.DataError, match="level"):
         fit.predict(x5, "mean", None)
+
+
+def test_the_limit_named_for_batches_is_stable():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(500, 20)), rng.normal(size=500)
+    with pytest.raises(gdjax.DivergenceError, match="rates below") as caught:
+        gdjax.fit(X, y, batch_size=1, learning_rate=0.2, steps=5000)
+    limit = float(str(caught.value).split("below ")[1].split()[0])
+    assert limit == pytest.approx(2 / (1 + np.square(X).sum(axis=1).max()), rel=0.01)
+    assert gdjax.fit(X, y, batch_size=1, learning_rate=0.99 * limit, steps=5000).cost < 2
+
+
+def test_the_limit_on_rows_in_memory_is_checked_before_any_pass(monkeypatch):
+    monkeypatch.setattr(Dataset, "scan", None)
+    monkeypatch.setattr(Dataset, "reduce", None)
+    rows = np.broadcast_to(1.0, (2**27, 4))
+    with pytest.raises(gdjax.DataError, match="the limit is 536,870,912"):
+        gdjax.fit(rows, rows[:, 0], loss="huber", learning_rate=0.1)

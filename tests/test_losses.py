@@ -260,3 +260,16 @@ def test_targets_of_types_that_jax_lacks(dtype):
     x = np.arange(256.0)
     fit = gdjax.fit(x, (3 * x + 2).astype(dtype), loss="huber")
     np.testing.assert_allclose(fit.theta, [2, 3])
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 20}])
+def test_a_learning_rate_takes_its_steps_on_separable_data(options):
+    x = np.linspace(-1, 1, 20)
+    theta, A = np.zeros(2), with_ones(x)
+    for _ in range(10):
+        theta -= A.T @ (expit(A @ theta) - (x > 0.3)) / 20
+    fit = gdjax.fit(x, x > 0.3, loss="logistic", learning_rate=1, steps=10, **options)
+    np.testing.assert_allclose(fit.theta, theta)
+    assert (fit.steps, fit.converged, fit.cost) == (10, False, pytest.approx(fit.costs[-1]))
+    with pytest.warns(gdjax.ConvergenceWarning, match="separable"):
+        gdjax.fit(x, x > 0.3, loss="logistic", learning_rate=1, tol=1e-2)

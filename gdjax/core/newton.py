@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from gdjax.arrays import matmul
 from gdjax.core import preconditioned
+from gdjax.core.matrices import ROUNDINGS, diagonal, factored, floored, plus_diagonal
 from gdjax.core.objective import Penalty, objective
 from gdjax.core.preconditioned import Point, Preconditioner
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING, STALLED, choose
@@ -23,7 +24,6 @@ STEP_LIMIT = 500
 DAMPING_TRIALS = 40
 SLOW = 1 / 3  # steps that shrink by less than this call for the true Hessian
 FIRST_RATE = 0.1  # by which the first step is expected to shrink the error
-ROUNDINGS = 8  # that one sum may hold
 LEAST_RADIUS = 450  # roundings of θ; at this radius only a kink can be stopping the descent
 WORST_CONDITION = 1 / 450  # times 1/ε: a Hessian beyond it has too few digits to certify anything
 
@@ -203,12 +203,12 @@ def _trust_region_step(settings: Settings, state: NewtonState) -> _Search:
     point, (_, gradient, hessian), radius = state.point, state.model, state.radius
     penalty, eps = settings.penalty, jnp.finfo(hessian.dtype).eps
     hessian = smooth_hessian(hessian, settings.preconditioner, penalty)
-    sizes, scale = abs(hessian.diagonal()), jnp.linalg.norm(gradient) / radius
+    sizes, scale = abs(diagonal(hessian)), jnp.linalg.norm(gradient) / radius
     scale = jnp.where(scale > 0, scale, sizes.max() + jnp.sqrt(jnp.finfo(hessian.dtype).tiny))
     hessian = floored(hessian, scale)
 
     def attempt(search: _Search) -> _Search:
-        upper, inverse = factored(hessian + jnp.diag(jnp.full_like(sizes, search.damping)))
+        upper, inverse = factored(plus_diagonal(hessian, search.damping))
         positive = jnp.isfinite(inverse).all()
         curvature = jax.tree.map(lambda a: jnp.where(positive, a, 0), (upper, inverse))
         trial, certified = preconditioned.step(
@@ -249,25 +249,11 @@ def smooth_hessian(hessian: Array, preconditioner: Preconditioner, penalty: Pena
     return jnp.add(hessian, matmul(rows.T, rows))
 
 
-def floored(hessian: Array, scale: Array | float) -> Array:
-    """Lets a Hessian that is singular to rounding be factored. `scale` serves where it is 0."""
-    sizes, eps = abs(hessian.diagonal()), jnp.finfo(hessian.dtype).eps
-    floor = jnp.where(sizes > 0, ROUNDINGS * len(sizes) ** 0.5 * sizes, scale)
-    return hessian + jnp.diag(eps * floor)
-
-
-def factored(square: Array) -> tuple[Array, Array]:
-    """The upper triangular U with UᵀU = square, and U⁻¹. Both are NaN unless it is positive."""
-    upper = lax.linalg.cholesky(square, symmetrize_input=False).T
-    identity = jnp.eye(len(square), dtype=square.dtype)
-    return upper, lax.linalg.triangular_solve(upper, identity, left_side=True)
-
-
-def _has_digits(diagonal: Array, inverse: Array) -> Array:
+def _has_digits(sizes: Array, inverse: Array) -> Array:
     """Whether no curvature is lost in the rounding of the others, as it is where θ runs away."""
     eps, spread = jnp.finfo(inverse.dtype).eps, (inverse**2).sum(axis=1)
-    scaled = jnp.max(jnp.where(diagonal > 0, diagonal * spread, jnp.inf)) * eps < WORST_CONDITION
-    return jnp.logical_and(scaled, diagonal.max() * spread.max() * eps**1.5 < 1)
+    scaled = jnp.max(jnp.where(sizes > 0, sizes * spread, jnp.inf)) * eps < WORST_CONDITION
+    return jnp.logical_and(scaled, sizes.max() * spread.max() * eps**1.5 < 1)
 
 
 def _relative(settings: Settings, length: Array, state: NewtonState) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from gdjax.arrays import matmul
 from gdjax.core import active_set, newton, solver
 from gdjax.core.implicit import differentiable, with_derivative_of
+from gdjax.core.matrices import factored, floored, plus_diagonal
 from gdjax.core.newton import Newton, QuadraticModel, Settings
 from gdjax.core.objective import Penalty
 from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
@@ -85,9 +86,10 @@ def minimise(
         return Point(z, coordinates.theta(matmul(whitening.whitener, z)))
 
     if rows.loss.quadratic:  # the first step arrives from anywhere, and from 0 it needs no pass
-        start = point_at(
-            jnp.zeros_like(rows.design.offset) if beta0 is None or steps != 0 else beta0
-        )
+        zero = jnp.zeros_like(rows.design.offset)
+        start = Point(zero, coordinates.theta(zero))
+        if beta0 is not None and steps == 0:
+            start = point_at(beta0)
         return _squared(rows, coordinates, whitening, start, steps, tol)
     start = point_at(_best_guess(rows, coordinates, whitening) if beta0 is None else beta0)
     return _any_loss(rows, coordinates, whitening, start, steps, tol)
@@ -111,9 +113,10 @@ def _squared(
         return found
 
     eps = float(jnp.finfo(start.z.dtype).eps)
-    # A second round of whitening shows an ill-conditioned table, which is worth another step.
+    # Much may cancel in θ after a second round of whitening, or in powers: take another step.
+    cancels = (whitening.rounds > 1) | (rows.design.terms.degree > 1)
     goal = max(SQUARED_TOL, eps) if tol is None else tol
-    contraction = jnp.maximum(whitening.error, jnp.where(whitening.rounds > 1, eps**0.5, 0))
+    contraction = jnp.maximum(whitening.error, jnp.where(cancels, eps**0.5, 0))
     descent = PreconditionedDescent(gradient, *coordinates.for_steps(whitening), contraction, goal)
     end = solver.run(descent, descent.init(start), MAX_REFINEMENTS if steps is None else steps)
     return Result(end.point, whitening, None, end.steps, end.status)
@@ -149,13 +152,16 @@ def _any_loss(
 ) -> Result:
     eps = float(jnp.finfo(start.z.dtype).eps)
     ill = solver.any_in_batch((whitening.rounds > 1) | (whitening.error > MOST_ROUNDINGS * eps))
+    rest = jnp.where(ill, jnp.eye(len(start.z), dtype=start.z.dtype), whitening.whitener)
     dropped = ~whitening.whitener.any(axis=0)
 
     def evaluate(point: Point, _: Array) -> QuadraticModel:
-        model = rows.model(coordinates.beta(point.theta), Whitener(whitening.whitener, ill))
+        beta = coordinates.beta(point.theta)
+        value, gradient, hessian = rows.model(beta, Whitener(whitening.whitener, ill))
+        hessian = matmul(rest.T, matmul(hessian, rest))
         # No step moves along a dropped direction, so any curvature will do there.
-        filler = jnp.where(dropped, abs(model.hessian.diagonal()).max() + (dropped.all()), 0)
-        return model._replace(hessian=model.hessian + jnp.diag(filler))
+        filler = jnp.where(dropped, abs(hessian).max() + jnp.where(dropped.all(), 1, 0), 0)
+        return QuadraticModel(value, matmul(rest.T, gradient), plus_diagonal(hessian, filler))
 
     preconditioner, penalty = coordinates.for_steps(whitening)
     unit = jnp.where(rows.y_spread[0] > 0, rows.y_spread[0], 1)
@@ -209,7 +215,7 @@ def _inverse_hessian(
         upper = inverse = jnp.eye(len(b), dtype=b.dtype)
         if result.hessian is not None:
             hessian = newton.smooth_hessian(result.hessian, preconditioner, penalty)
-            upper, inverse = newton.factored(newton.floored(hessian, 1.0))
+            upper, inverse = factored(floored(hessian, 1.0))
         if preconditioner.factor is None:
             axes = matmul(result.whitening.whitener, inverse)
             return matmul(axes, matmul(axes.T, b))

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from gdjax.arrays import matmul
 from gdjax.core.losses import Loss, squared
+from gdjax.core.matrices import diagonal
 from gdjax.core.newton import QuadraticModel
 from gdjax.core.objective import total_loss
 from gdjax.data.block import Block
@@ -24,7 +25,7 @@ SPREAD_ROUNDING = 16  # roundings of a term's size, below which its spread count
 
 class Whitener(NamedTuple):
     matrix: Array  # W, (p, p)
-    applies: Array  # to each block; otherwise to the sums, which is cheaper but keeps fewer digits
+    applies: Array  # whether each block is multiplied by it, which keeps digits but takes time
 
 
 @jax.tree_util.register_dataclass
@@ -74,13 +75,9 @@ class Rows:
         return gradient
 
     def model(self, beta: Array, whitener: Whitener | None = None) -> QuadraticModel:
-        """The mean loss near β: in the design's coordinates, or in those of a whitener."""
+        """The mean loss near β: in the design's coordinates, unless a whitener applies."""
         model: QuadraticModel = self._mean(partial(_model, loss=self.loss), beta, whitener)
-        if whitener is None:
-            return model
-        rest = jnp.where(whitener.applies, jnp.eye(len(beta), dtype=beta.dtype), whitener.matrix)
-        hessian = matmul(rest.T, matmul(model.hessian, rest))
-        return QuadraticModel(model.value, matmul(rest.T, model.gradient), hessian)
+        return model
 
     def squares(self, whitener: Whitener | None = None) -> QuadraticModel:
         """The squared loss near β = 0, whose Hessian is the Gram matrix."""
@@ -95,27 +92,27 @@ class Rows:
         centred = replace(self.design, intercept=True, inputs=inputs)
         gram, reshift = replace(self, design=centred).squares().hessian, centred.reshift
         variances = (matmul(gram - gram[:1].T * gram[:1], reshift) * reshift).sum(axis=0)
-        sizes = matmul(jnp.sqrt(lax.stop_gradient(gram).diagonal())[1:], abs(reshift[1:]))
+        sizes = matmul(jnp.sqrt(diagonal(lax.stop_gradient(gram)))[1:], abs(reshift[1:]))
         real = (variances > SPREAD_ROUNDING * jnp.finfo(gram.dtype).eps * sizes**2) & (sizes > 0)
         return jnp.where(real, jnp.sqrt(jnp.where(real, variances, 1)), metric[:, 0])[:, None]
 
 
-def _shares(block: Block, weight: Array) -> tuple[Array, Array]:
+def _shares(block: Block, new: Array, weight: Array) -> tuple[Array, Array]:
     """Each row's share of the weight, and its X and y side by side, or zeros if it has no share."""
     values = jnp.concatenate([block.X.astype(weight.dtype), block.y.astype(weight.dtype)], axis=1)
     if block.weights is None:
-        return jnp.full(len(values), 1 / weight), values
-    shares = block.weights.astype(weight.dtype) / weight
+        return jnp.where(new, 1 / weight, 0), values
+    shares = jnp.where(new, block.weights.astype(weight.dtype) / weight, 0)
     return shares, jnp.where(shares[:, None] != 0, values, 0)
 
 
-def _means(block: Block, weight: Array) -> tuple[Array, Array]:
-    shares, values = _shares(block, weight)
+def _means(block: Block, new: Array, weight: Array) -> tuple[Array, Array]:
+    shares, values = _shares(block, new, weight)
     return matmul(shares, values), matmul(shares, abs(values))
 
 
-def _variances(block: Block, weight: Array, centre: Array, scale: Array) -> Array:
-    shares, values = _shares(block, weight)
+def _variances(block: Block, new: Array, weight: Array, centre: Array, scale: Array) -> Array:
+    shares, values = _shares(block, new, weight)
     return matmul(shares, ((values - centre[None]) / scale[None]) ** 2)
 
 
@@ -125,7 +122,7 @@ class _Columns(NamedTuple):
     weights: Array  # (b,), and NaN for a row that the loss does not allow
 
 
-def _columns(block: Block, design: Design, beta: Array, loss: Loss) -> _Columns:
+def _columns(block: Block, new: Array, design: Design, beta: Array, loss: Loss) -> _Columns:
     def expanded(X: Any, y: Any) -> tuple[Array, Array]:
         return design.expand(X), design.targets.apply(y, exact=False).T
 
@@ -143,29 +140,31 @@ def _columns(block: Block, design: Design, beta: Array, loss: Loss) -> _Columns:
     if loss.likelihood:
         outside = ((y < loss.domain[0]) | (y > loss.domain[1])).any(axis=1)
         weights = jnp.where(outside & (weights != 0), jnp.nan, weights)
-    return _Columns(*expanded(X, y), weights)
+    return _Columns(*expanded(X, y), jnp.where(new, weights, 0))
 
 
-def _loss(block: Block, design: Design, beta: Array, loss: Loss) -> tuple[Array, Array]:
+def _loss(block: Block, new: Array, design: Design, beta: Array, loss: Loss) -> tuple[Array, Array]:
     """Σw·loss, and Σw."""
-    terms, y, weights = _columns(block, design, beta, loss)
+    terms, y, weights = _columns(block, new, design, beta, loss)
     return total_loss(combine(terms, beta, 0).T, y, weights, loss), weights.sum()
 
 
-def _gradient(block: Block, design: Design, beta: Array, loss: Loss) -> tuple[Array, Array]:
-    gradient, weight = jax.grad(_loss, 2, has_aux=True)(block, design, beta, loss)
+def _gradient(
+    block: Block, new: Array, design: Design, beta: Array, loss: Loss
+) -> tuple[Array, Array]:
+    gradient, weight = jax.grad(_loss, 3, has_aux=True)(block, new, design, beta, loss)
     return gradient, weight
 
 
 def _model(
-    block: Block, design: Design, beta: Array, whitener: Whitener | None, loss: Loss
+    block: Block, new: Array, design: Design, beta: Array, whitener: Whitener | None, loss: Loss
 ) -> tuple[QuadraticModel, Array]:
     """Autodiff gives each row's derivatives in its prediction, and the columns carry them back."""
-    terms, y, weights = _columns(block, design, beta, loss)
+    terms, y, weights = _columns(block, new, design, beta, loss)
     h = combine(terms, beta, 0).T
     summed = jax.value_and_grad(lambda h: total_loss(h, y, weights, loss))
     (value, scores), (_, curvatures) = jax.jvp(summed, (h,), (jnp.ones_like(h),))
-    columns = jnp.concatenate([jnp.ones((1, len(h)), h.dtype), terms])
+    columns = jnp.concatenate([jnp.full((1, len(h)), design.intercept, h.dtype), terms])
     if whitener is not None:
         whiten = partial(matmul, whitener.matrix.T)
         columns = lax.cond(whitener.applies, whiten, lambda columns: columns, columns)

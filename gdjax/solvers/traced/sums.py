@@ -1,11 +1,13 @@
 """Sums over the rows of traced arrays: a block at a time, and on each device where they lie."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -20,7 +22,10 @@ LEAST_HEIGHT = 2**10  # enough rows to keep a matrix product busy
 
 
 def sum_rows(work: Callable[..., Sums], rows: Block, width: int, *args: Tree) -> Sums:
-    """Σ work(block, *args) over blocks of rows, each of which needs `width` cells of work space."""
+    """Σ work(block, new, *args) over blocks of rows, with `width` cells of work space for each row.
+
+    All blocks have one shape, so they may overlap: `new` (b,) marks the rows to count.
+    """
     sharding = jax.typeof(rows.X).sharding
     mesh = sharding.mesh
     axes = sharding.spec[0] if mesh.explicit_axes else mesh.auto_axes
@@ -55,27 +60,34 @@ def _in_blocks(
     work: Callable[..., Tree], width: int, rows: Block, args: Tree, scanned: Any
 ) -> Tree:
     """One loop. Slicing a part copies nothing, but a derivative in it is cheap only if scanned."""
-    height = _height(rows, width)
-    count, rest = divmod(len(rows.X), height)
-    if count == 1 and not rest:
-        return work(rows, *args)
+    m = len(rows.X)
+    count = math.ceil(m / _height(rows, width))
+    height = math.ceil(m / count)
+    if count == 1:
+        return work(rows, jnp.ones(m, bool), *args)
 
     def stacked(part: jax.Array, scan: bool) -> jax.Array | None:
-        return part[: count * height].reshape(count, height, *part.shape[1:]) if scan else None
+        if not scan:
+            return None
+        whole = jnp.concatenate([part[: (count - 1) * height], part[m - height :]])
+        return whole.reshape(count, height, *part.shape[1:])
 
     @partial(jax.checkpoint, prevent_cse=False)
     def of_block(start: jax.Array, given: Block) -> Tree:
-        def piece(part: jax.Array, own: jax.Array | None) -> jax.Array:
-            return lax.dynamic_slice_in_dim(part, start, height) if own is None else own
+        first = jnp.minimum(start, m - height)  # the last block overlaps the one before it
 
-        return work(jax.tree.map(piece, rows, given), *args)
+        def piece(part: jax.Array, own: jax.Array | None) -> jax.Array:
+            return lax.dynamic_slice_in_dim(part, first, height) if own is None else own
+
+        new = jnp.arange(height) >= start - first if m % height else jnp.ones(height, bool)
+        return work(jax.tree.map(piece, rows, given), new, *args)
 
     def add_block(total: Tree, each: tuple[jax.Array, Block]) -> tuple[Tree, None]:
         return jax.tree.map(jnp.add, total, of_block(*each)), None
 
-    last = work(rows.take(slice(count * height, None)), *args)  # zeros, if no rows are left
-    blocks = height * jnp.arange(count), jax.tree.map(stacked, rows, scanned)
-    return lax.scan(add_block, last, blocks)[0]
+    blocks = np.arange(0, m, height), jax.tree.map(stacked, rows, scanned)
+    shapes = jax.eval_shape(of_block, *jax.tree.map(lambda part: part[0], blocks))
+    return lax.scan(add_block, jax.tree.map(jnp.zeros_like, shapes), blocks)[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -6,17 +6,18 @@ A dependent direction is not removed. Its column of the whitener is zero, so no 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gdjax.arrays import matmul
-from gdjax.core.newton import factored
-from gdjax.core.solver import any_in_batch
+from gdjax.core.matrices import diagonal, factored, plus_diagonal
+from gdjax.core.solver import any_in_batch, choose
 from gdjax.solvers import rank
 from gdjax.solvers.traced.rows import Rows, Whitener
 from gdjax.solvers.whiten import ROUNDS
 
 SUM_ROUNDING = 4  # roundings of its diagonal that a Gram matrix is taken to hold
-SHIFTS = 12  # tries at factoring, each with 16 times more added to the diagonal
+SHIFT_GROWTH, MOST_SHIFT = 32, 0.1
 
 
 class Whitening(NamedTuple):
@@ -25,39 +26,49 @@ class Whitening(NamedTuple):
     gradient: Array  # of the squared loss at β = 0, in z
     error: Array  # how far the whitened columns may be from orthonormal
     noise: Array  # (p,), the part of each column that may be only rounding
+    shift: Array  # the share of the diagonal that is added, so that Cholesky succeeds
     rounds: Array
 
 
 def whiten(rows: Rows, ridge: Array | None) -> Whitening:
     """`ridge` (p, p) holds the rows that l2 adds to the table, if they are to be whitened too."""
-    design, zeros = rows.design, jnp.zeros_like(rows.design.offset)
-    p, eps = len(zeros), jnp.finfo(zeros.dtype).eps
-    identity, used = jnp.eye(p, dtype=zeros.dtype), jnp.arange(p) >= design.first
-    spacing = eps
+    design, (p, k), dtype = rows.design, rows.design.offset.shape, rows.design.offset.dtype
+    eps = spacing = float(jnp.finfo(dtype).eps)
     if jnp.issubdtype(rows.block.X.dtype, jnp.floating):
-        spacing = jnp.finfo(rows.block.X.dtype).eps
+        spacing = float(jnp.finfo(rows.block.X.dtype).eps)
 
     def another_round(last: Whitening) -> Whitening:
-        _, gradient, gram = rows.squares(Whitener(last.whitener, last.rounds > 0))
-        norms = jnp.sqrt(gram.diagonal())
-        noise = jnp.where(last.rounds > 0, last.noise, rank.noise(design, norms, float(spacing)))
+        _, gradient, gram = rows.squares(Whitener(last.whitener, any_in_batch(last.rounds > 0)))
+        noise = rank.noise(design, jnp.sqrt(diagonal(gram)), spacing)
+        noise = jnp.where(last.rounds > 0, last.noise, noise)
         # Rows of the size of the rounding stop the whitener from blowing it up into a column.
-        for extra in (
-            noise[:, None] * last.whitener,
-            *([] if ridge is None else [matmul(ridge, last.whitener)]),
-        ):
-            gram += matmul(extra.T, extra)
-        upper, inverse, error = _shifted_cholesky(gram)
-        whitener, factor = matmul(last.whitener, inverse), matmul(upper, last.factor)
-        return Whitening(
-            whitener, factor, matmul(inverse.T, gradient), error, noise, last.rounds + 1
+        extra = noise[:, None] * last.whitener
+        if ridge is not None:
+            extra = jnp.concatenate([extra, matmul(ridge, last.whitener)])
+        gram += matmul(extra.T, extra)
+        sizes = diagonal(gram)
+        upper, inverse = factored(plus_diagonal(gram, jnp.where(sizes == 0, 1, last.shift * sizes)))
+        found = Whitening(
+            matmul(last.whitener, inverse),
+            matmul(upper, last.factor),
+            matmul(inverse.T, gradient),
+            (last.shift + SUM_ROUNDING * eps) * (sizes[:, None] * inverse**2).sum(),
+            noise,
+            last.shift,
+            last.rounds + 1,
         )
+        # Rounding may leave the matrix short of positive. If it is NaN, no shift will help.
+        failed = jnp.isnan(found.error) & jnp.isfinite(sizes.sum()) & (last.shift < MOST_SHIFT)
+        return choose(failed, last._replace(shift=SHIFT_GROWTH * last.shift), found)
 
     def unfinished(last: Whitening) -> Array:
-        return jnp.logical_and(any_in_batch(last.error > eps**0.25), last.rounds < ROUNDS)
+        return any_in_batch(jnp.logical_and(last.error > eps**0.25, last.rounds < ROUNDS))
 
-    start = jnp.where(used[None], identity, 0)
-    first = Whitening(start, start, zeros, jnp.ones((), zeros.dtype), zeros[:, 0], jnp.int32(0))
+    start, zeros = np.diag(np.arange(p) >= design.first).astype(dtype), np.zeros((p, k), dtype)
+    shift = np.array(eps * p**0.5, dtype)
+    first = Whitening._make(
+        [start, start, zeros, np.ones((), dtype), zeros[:, 0], shift, np.int32(0)]
+    )
     found = lax.while_loop(unfinished, another_round, first)
     doubt = ((found.noise[:, None] * found.whitener) ** 2).sum()
     kept = found._replace(error=found.error + doubt)
@@ -67,30 +78,11 @@ def whiten(rows: Rows, ridge: Array | None) -> Whitening:
     return reduced
 
 
-def _shifted_cholesky(gram: Array) -> tuple[Array, Array, Array]:
-    """U, U⁻¹ and their error, for a matrix that rounding may have left short of positive."""
-    sizes = jnp.where(gram.diagonal() == 0, 1, gram.diagonal())
-    rounding = SUM_ROUNDING * jnp.finfo(gram.dtype).eps
-    gram += jnp.diag(sizes - gram.diagonal())
-
-    def attempt(last: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count = last[0] + 1
-        return count, *factored(gram + jnp.diag(rounding * (16 ** last[0] - 1) * sizes))
-
-    def failed(last: tuple[Array, Array, Array]) -> Array:
-        return ~jnp.isfinite(last[2]).all() & (last[0] < SHIFTS)
-
-    unknown = jnp.full_like(gram, jnp.nan)
-    count, upper, inverse = lax.while_loop(
-        failed, attempt, (jnp.zeros((), gram.dtype), unknown, unknown)
-    )
-    return upper, inverse, rounding * 16 ** (count - 1) * (sizes[:, None] * inverse**2).sum()
-
-
 def _independent(found: Whitening) -> Whitening:
     """Drop the directions that are more rounding than data, and whiten the rest without it."""
     noise = found.noise[:, None] * found.whitener
-    shares, axes = jnp.linalg.eigh(matmul(noise.T, noise))
+    unused = jnp.where(found.whitener.any(axis=0), 0, 1).astype(noise.dtype)
+    shares, axes = jnp.linalg.eigh(plus_diagonal(matmul(noise.T, noise), unused))
     data = jnp.sqrt(1 - shares.clip(0, 0.5))
     turn, back = (jnp.where((shares < 0.5)[None], axes * s[None], 0) for s in (1 / data, data))
     return found._replace(
