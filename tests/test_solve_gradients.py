@@ -55,7 +55,7 @@ def test_first_and_second_derivatives_in_both_modes(name):
     reverse = jax.jit(jax.grad(lambda inputs: outcome(inputs, **options)))
     gdjax.assert_gradient(lambda inputs: outcome(inputs, **options), inputs, grad=reverse)
     along = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, reverse(inputs), direction)))
-    assert jax.jit(forward)(inputs) == pytest.approx(along, rel=1e-9)
+    assert float(jax.jit(forward)(inputs)) == pytest.approx(float(along), rel=1e-9)
     gdjax.assert_gradient(forward, inputs)
 
 
@@ -97,7 +97,7 @@ def test_a_fit_that_fails_has_no_derivative_but_can_be_masked():
 
     gradient = jax.jit(jax.value_and_grad(total))
     slope, by_scale = gradient(1.0, jnp.bool(True))
-    assert by_scale == pytest.approx(-slope, rel=1e-4)
+    assert float(by_scale) == pytest.approx(-float(slope), rel=1e-4)
     assert np.isnan(gradient(1.0, jnp.bool(False))[1])
 
 
@@ -141,6 +141,6 @@ def test_the_tuning_example_finds_the_best_penalty():
 def test_the_ridge_head_example_learns_its_features():
     run = runpy.run_path(EXAMPLES / "ridge_head.py")
     features, y = np.asarray(run["features"](run["trained"].theta, run["X"]), float), run["y"]
-    error = np.mean((Ridge(300 * 1e-5).fit(features, y).predict(features) - y) ** 2)
+    error = np.mean((Ridge(300 * 1e-5).fit(features, y).predict(features) - np.asarray(y)) ** 2)
     assert run["trained"].costs[-1] == pytest.approx(error, rel=0.01)
     assert error < run["trained"].costs[0] / 20

@@ -56,6 +56,6 @@ def descend(rows: Rows, penalty: Penalty, start: Array, update: Update, goal: Go
         learning_rate=rate,
         steps=update.steps,
         optimizer=update.optimizer,
-        history=False,
+        history=not update.stops_early,
         **rules,
     )

@@ -126,7 +126,10 @@ def _(work: Callable[..., Tree], width: int, primals: Tree, tangents: Tree) -> t
 
     def summed(moved: dict[int, jax.Array]) -> Tree:
         rows, args = jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(leaves)])
-        return _in_blocks(work, width, rows, args, scanned)
+        sums = _in_blocks(work, width, rows, args, scanned)
+        # Under vmap this must agree with `of_batch`, where every sum is batched if any input is.
+        never = jnp.stack([jnp.any(x[(slice(1),) * x.ndim]) for x in leaves]).sum() < 0
+        return jax.tree.map(lambda total: jnp.where(never, 0, total), sums)
 
     values, changes = jax.jvp(summed, ({i: leaves[i] for i in moving},), (moving,))
     return values, changes
