@@ -44,19 +44,42 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_first_and_second_derivatives_in_both_modes(name):
     varied, options = CASES[name]
-    inputs = jax.tree.map(jnp.asarray, {"X": X, "weights": weights, **varied})
-    direction = jax.tree.map(
-        lambda a: jnp.sin(jnp.arange(1.0, a.size + 1)).reshape(a.shape), inputs
-    )
+    inputs = {"X": X, "weights": weights, **varied}
 
-    def forward(inputs):
-        return jax.jvp(lambda inputs: outcome(inputs, **options), (inputs,), (direction,))[1]
+    def along(moves):
+        """Each input moves along a line of its own."""
+        moved = {
+            key: value * (1 + moves[i] * np.cos(np.arange(np.size(value))).reshape(np.shape(value)))
+            for i, (key, value) in enumerate(inputs.items())
+        }
+        return outcome(moved, **options)
 
-    reverse = jax.jit(jax.grad(lambda inputs: outcome(inputs, **options)))
-    gdjax.assert_gradient(lambda inputs: outcome(inputs, **options), inputs, grad=reverse)
-    along = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, reverse(inputs), direction)))
-    assert float(jax.jit(forward)(inputs)) == pytest.approx(float(along), rel=1e-9)
-    gdjax.assert_gradient(forward, inputs)
+    @jax.jit
+    def everything(moves):
+        def first(moves):
+            value, reverse = jax.value_and_grad(along)(moves)
+            return (value, reverse), (value, reverse)
+
+        (forward, hessian), (value, reverse) = jax.jacfwd(first, has_aux=True)(moves)
+        return {"value": value, "reverse": reverse, "forward": forward, "hessian": hessian}
+
+    def part(key, mix=None):
+        return lambda moves: np.dot(1 if mix is None else mix, np.asarray(everything(moves)[key]))
+
+    zero, mix = np.zeros(len(inputs)), np.linspace(1, 2, len(inputs))
+    gdjax.assert_gradient(part("value"), zero, grad=part("reverse"))
+    gdjax.assert_gradient(part("value"), zero, grad=part("forward"))
+    gdjax.assert_gradient(part("reverse", mix), zero, grad=part("hessian", mix))
+
+
+@pytest.mark.usefixtures("x64")
+def test_reverse_over_reverse():
+    def slope(l2):
+        return gdjax.solve(X[:, 0], y, l2=l2).theta[1]
+
+    (variance, covariance), _ = np.cov(X[:, 0], y, ddof=0)
+    expected = 2 * covariance / (variance + 0.5) ** 3
+    assert_allclose(jax.jit(jax.grad(jax.grad(slope)))(0.5), expected, rtol=1e-12)
 
 
 @pytest.mark.usefixtures("x64")

@@ -21,7 +21,7 @@ def inverse(upper: Floats) -> Floats:
     """By halves, which takes an eighth of the work of a general inverse."""
     half = len(upper) // 2
     if half < LEAF:
-        return np.linalg.inv(upper)
+        return np.asarray(np.linalg.inv(upper), float)
     result = np.zeros_like(upper)
     top = result[:half, :half] = inverse(upper[:half, :half])
     bottom = result[half:, half:] = inverse(upper[half:, half:])
@@ -40,7 +40,7 @@ def cholesky(square: Floats, roundoff: float) -> Cholesky:
     for shift in (0.0, *(8 * EPS * np.sqrt(len(square)) * 16.0**step for step in range(12))):
         np.fill_diagonal(scaled, 1 + shift)
         try:
-            factor = np.linalg.cholesky(scaled, upper=True)
+            factor = np.asarray(np.linalg.cholesky(scaled, upper=True), float)
         except np.linalg.LinAlgError:
             continue
         whitener = inverse(factor)
@@ -53,4 +53,5 @@ def cholesky(square: Floats, roundoff: float) -> Cholesky:
 
 def triangle(rows: Floats) -> Floats:
     """R of a QR factorisation. Taking large rows first keeps the digits of small ones."""
-    return np.linalg.qr(rows[np.argsort(-abs(rows).max(axis=1, initial=0))], mode="r")
+    by_size = np.argsort(-abs(rows).max(axis=1, initial=0))
+    return np.asarray(np.linalg.qr(rows[by_size], mode="r"))

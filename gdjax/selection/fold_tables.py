@@ -35,7 +35,7 @@ def merged(*tables: Floats) -> Floats:
         factor, whitener, slack, sizes = cholesky(square, EPS)
         if slack * np.square(sizes[:, None] * whitener).sum() < CHOLESKY_ERROR:
             return factor
-    return np.linalg.qr(rows, mode="r")
+    return np.asarray(np.linalg.qr(rows, mode="r"))
 
 
 def gram_of(table: Floats, design: Design, rows: int) -> Gram:

@@ -70,7 +70,7 @@ class Gram:
         centred = self.square - np.outer(self.square[0], self.square[0])
         variances = (centred @ reshift * reshift).sum(axis=0)
         rounding = (16 + self.drift) * self.roundoff * (self.norms[1:] @ abs(reshift[1:])) ** 2
-        return np.sqrt(np.asarray(np.where(variances > rounding, variances, 0), float))
+        return np.asarray(np.sqrt(np.where(variances > rounding, variances, 0)))
 
     def error(self, values: Floats, left: Floats, right: Floats) -> Floats:
         """The likely rounding error in means of products of columns with the given norms."""

@@ -96,7 +96,7 @@ def independent(
     whitener = inverse(upper)
     slices = slices_for(GOAL / max(1, float(np.linalg.norm(gram.norms[:, None] * reduced))))
     matrix = dot(chosen, whitener, slices + 1)
-    return Reduced(matrix, rotation.T @ factor, ~unshifted.any(axis=1))
+    return Reduced(matrix, rotation.T @ factor, np.asarray(~unshifted.any(axis=1)))
 
 
 def _pivot(scaled: Floats, most: int) -> tuple[Ints, Ints, Floats, Floats]:

@@ -85,7 +85,7 @@ def _in_blocks(
     def add_block(total: Tree, each: tuple[jax.Array, Block]) -> tuple[Tree, None]:
         return jax.tree.map(jnp.add, total, of_block(*each)), None
 
-    blocks = np.arange(0, m, height), jax.tree.map(stacked, rows, scanned)
+    blocks: Tree = np.arange(0, m, height), jax.tree.map(stacked, rows, scanned)
     shapes = jax.eval_shape(of_block, *jax.tree.map(lambda part: part[0], blocks))
     return lax.scan(add_block, jax.tree.map(jnp.zeros_like, shapes), blocks)[0]
 

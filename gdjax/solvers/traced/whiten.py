@@ -62,7 +62,7 @@ def whiten(rows: Rows, ridge: Array | None) -> Whitening:
         return choose(failed, last._replace(shift=SHIFT_GROWTH * last.shift), found)
 
     def unfinished(last: Whitening) -> Array:
-        return any_in_batch(jnp.logical_and(last.error > eps**0.25, last.rounds < ROUNDS))
+        return jnp.asarray(any_in_batch((last.error > eps**0.25) & (last.rounds < ROUNDS)))
 
     start, zeros = np.diag(np.arange(p) >= design.first).astype(dtype), np.zeros((p, k), dtype)
     shift = np.array(eps * p**0.5, dtype)
