@@ -11,6 +11,7 @@ from jax import Array
 from gdjax.arrays import Tree
 from gdjax.core import convergence, shuffle
 from gdjax.core.convergence import ConvergenceState
+from gdjax.core.optimality import only_if
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
 from gdjax.errors import DataError
 
@@ -97,6 +98,8 @@ class GradientDescent:
         """Set the status of `new`. `costs` holds J at `old` and after each update, then padding."""
         count = new.steps - old.steps
         memory = old.convergence._replace(previous_cost=costs[jnp.maximum(count - 1, 0)])
+        if not self.batch_size:
+            memory = memory._replace(lowest_cost=jnp.fmin(memory.lowest_cost, jnp.nanmin(costs)))
         failed_at = convergence.first_divergent_step(costs, memory.ceiling)
         diverged = (failed_at <= count) | (old.status == DIVERGED)
         for leaf in jax.tree.leaves(new.theta):
@@ -108,7 +111,7 @@ class GradientDescent:
             before = memory.previous_cost
             converged = self.until(new.theta, new.grad, before, new.cost, *self.shared)
         elif self.stops_early:
-            converged, memory = convergence.only_if(
+            converged, memory = only_if(
                 self._check_is_due(new.steps),
                 lambda: self.check_minimum(new._replace(convergence=memory)),
                 (converged, memory),

@@ -22,13 +22,13 @@ def batch(keys: Array, rows: int, size: int, k: Array) -> Array:
     """
     epoch, place = jnp.divmod(k.astype(jnp.uint32), rows // size)
     side = math.isqrt(rows - 1) // 2 * 2 + 2  # an odd side would give only even permutations
-    keys = _hash(keys + epoch)
+    keys = scramble(keys + epoch)
 
     def permute(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         cells, pending = carry
         left, right = jnp.divmod(cells, side)
         for key in keys:
-            left, right = right, (left + (_hash(right ^ key) >> 1)) % side
+            left, right = right, (left + (scramble(right ^ key) >> 1)) % side
         cells = jnp.where(pending, left * side + right, cells)
         return cells, cells >= rows
 
@@ -36,7 +36,7 @@ def batch(keys: Array, rows: int, size: int, k: Array) -> Array:
     return lax.while_loop(lambda carry: carry[1].any(), permute, start)[0]
 
 
-def _hash(x: Array) -> Array:
+def scramble(x: Array) -> Array:
     """Each bit of the result depends on every bit of x."""
     for _ in range(2):
         x = (x ^ (x >> 16)) * 0x45D9F3B
