@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 from fractions import Fraction
 
 import jax
@@ -145,6 +147,50 @@ def test_one_pass_and_one_compilation_for_new_rows_and_rates(caplog):
         gdjax.sweep(batches, learning_rates=[0.2, 0.4, 9], steps=20)
     assert not [record for record in caplog.records if "Compiling" in record.message]
     assert len(calls) == 1
+
+
+def test_batches_have_no_stable_limit():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(500, 20)), rng.normal(size=500)
+    assert gdjax.sweep(X, y, [0.01, 0.2], 1000).stable_rate > 1
+    result = gdjax.sweep(X, y, [0.01, 0.2], 1000, batch_size=1)
+    assert result.diverged.tolist() == [False, True]
+    assert np.isnan(result.stable_rate)
+    assert "stable" not in repr(result)
+
+
+def test_a_bounded_run_on_another_loss_has_not_diverged():
+    # Huber's gradient is bounded, so even far above 2/L θ only jumps back and forth.
+    result = gdjax.sweep(*problem(), [0.1, 0.3, 10], 25, loss="huber")
+    assert result.costs[2].max() < 100
+    assert not result.diverged.any()
+    assert np.isnan(result.stable_rate)
+
+
+def test_separable_classes_take_their_steps():
+    x, y = np.array([-2, -1, 1, 3.0]), np.array([0, 0, 1, 1])
+    result, A, theta = gdjax.sweep(x, y, [0.5], 10, loss="logistic"), with_ones(x), np.zeros(2)
+    for _ in range(10):
+        theta = theta - 0.5 * A.T @ (1 / (1 + np.exp(-A @ theta)) - y) / 4
+    assert_allclose(result.thetas[0], theta, rtol=1e-12)
+    assert (result.steps[0], result.best) == (10, 0.5)
+
+
+def test_ctrl_c_ends_a_long_sweep():
+    # Uninterrupted, these steps would take hours. The first sweep compiles them.
+    script = """
+import os, signal, threading, gdjax, numpy as np
+X = np.random.default_rng(0).normal(size=(100_000, 5))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gdjax.sweep(X, X[:, 0], [0.01, 0.1], 20_000, loss="huber", tol=0.5)
+threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    gdjax.sweep(X, X[:, 0], [1e-9, 1e-8], 10**7, loss="huber", tol=1e-30)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=90)
+    assert done.stdout.split() == [b"interrupted"]
 
 
 def test_prints_and_pickles():

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gdjax.arrays import Floats
+from gdjax.arrays import Bools, Floats, Ints
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.display import Report, Section
 from gdjax.errors import DataError
@@ -17,6 +16,7 @@ from gdjax.selection.runs import run_rates
 from gdjax.solvers.plain_descent import PlainDescent
 
 MAX_HISTORY = 2**27  # rates × steps
+ARRIVED = 1e-24  # of the first excess: θ is right to 12 digits, and the rest may be rounding
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,9 +29,9 @@ class Sweep:
     costs: Floats  # (n, steps + 1), J after 0, 1, … steps; on a batch, if there are batches
     excess: Floats  # (n, steps + 1), J − J* on all the rows
     paths: Floats | None  # θ after 0, record_every, … steps
-    steps: NDArray[np.int_]  # (n,), those taken; a run that `tol` stops keeps its last values
-    diverged: NDArray[np.bool_]  # (n,)
-    stable_rate: float  # 2/L, for the plain update; NaN with an optimizer
+    steps: Ints  # (n,), those taken; a run that `tol` stops keeps its last values
+    diverged: Bools  # (n,)
+    stable_rate: float  # 2/L, for the plain update on the squared loss of all rows; else NaN
     least_cost: float  # J*
 
     @property
@@ -40,7 +40,7 @@ class Sweep:
 
         Among runs that end at the minimum to rounding, it is the one that arrived first.
         """
-        arrived = self.excess <= 1e-24 * self.excess[:, :1]
+        arrived = self.excess <= ARRIVED * self.excess[:, :1]
         final = np.where(self.diverged, np.inf, np.where(arrived[:, -1], 0, self.excess[:, -1]))
         first = np.lexsort((-arrived.sum(axis=1), final))[0]
         return math.nan if self.diverged.all() else float(self.learning_rates[first])
@@ -63,11 +63,10 @@ class Sweep:
 
     def _report(self) -> Report:
         best = self.best
-        rows = [
-            (f"{rate:g}", f"{steps:,}", f"{cost:.10g}", f"{excess:.3g}", verdict)
-            for rate, steps, cost, excess, diverged in zip(*self.table().values(), strict=True)
-            for verdict in ["diverged" if diverged else "best" * int(rate == best)]
-        ]
+        rows = []
+        for rate, steps, cost, excess, diverged in zip(*self.table().values(), strict=True):
+            verdict = "diverged" if diverged else "best" if rate == best else ""
+            rows.append((f"{rate:g}", f"{steps:,}", f"{cost:.10g}", f"{excess:.3g}", verdict))
         notes = [f"J* = {self.least_cost:.10g}"]
         if not math.isnan(self.stable_rate):
             notes.append(f"rates below {self.stable_rate:.6g} are stable")
@@ -105,7 +104,8 @@ def sweep(
         theta0 = chosen.start(terms.count, len(dataset.source.targets))
         plain = PlainDescent(dataset, chosen.specification(terms), theta0, chosen.update)
         runs = run_rates(plain, rates, int(steps), optimizer)
-        stable_rate = plain.stable_rate if optimizer is None else math.nan
+        # 2/L is a true limit only where every step sees the same quadratic.
+        stable_rate = plain.stable_rate if plain.compressed and optimizer is None else math.nan
         least_cost = plain.least_cost
     targets = slice(None) if has_target_axis(dataset.source, y) else 0
     return Sweep(
