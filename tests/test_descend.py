@@ -136,15 +136,15 @@ def test_fresh_closures_are_not_confused_and_not_kept_for_ever():
 
 def test_an_unhashable_cost_may_change_between_calls():
     @dataclass
-    class Bowl:
+    class Parabola:
         centre: float
 
         def __call__(self, theta):
             return (theta - self.centre) ** 2 / 2
 
-    bowl = Bowl(1.0)
-    for bowl.centre in (1.0, 2.0):
-        assert descend(bowl, 0.0, learning_rate=1.0, steps=1).theta == bowl.centre
+    parabola = Parabola(1.0)
+    for parabola.centre in (1.0, 2.0):
+        assert descend(parabola, 0.0, learning_rate=1.0, steps=1).theta == parabola.centre
 
 
 def barely_changes(theta, grad, before, after, tol):
@@ -268,7 +268,8 @@ def test_progress_goes_to_standard_error(capsys):
     descend(cost, ZERO, X, Y, learning_rate=0.1, steps=3000, progress=True)
     out, err = capsys.readouterr()
     assert not out
-    assert f"step 3,000, J = {cost_of(BEST):.6g}" in err
+    shown = re.search(r"step 3,000, J = ([\d.]+)", err)
+    assert float(shown[1]) == pytest.approx(cost_of(BEST), rel=1e-5)
 
 
 def test_ctrl_c_ends_a_long_run_and_optax_is_not_imported():

@@ -23,7 +23,7 @@ def float64():
         yield
 
 
-def slope(function, at):
+def derivative(function, at):
     return (function(at + 1e-6) - function(at - 1e-6)) / 2e-6
 
 
@@ -62,7 +62,7 @@ CASES = {
 def test_the_derivative_of_theta_matches_the_closed_form(float64, name):
     descent, closed_form = CASES[name]
     found = jax.grad(lambda a: cost(descent(a).theta, X, Y))(0.1)
-    assert found == pytest.approx(slope(lambda a: cost_of(closed_form(a)), 0.1), rel=1e-6)
+    assert found == pytest.approx(derivative(lambda a: cost_of(closed_form(a)), 0.1), rel=1e-6)
 
 
 def test_histories_of_adam_on_batches_are_differentiable(float64):
@@ -72,7 +72,7 @@ def test_histories_of_adam_on_batches_are_differentiable(float64):
         result = descend(cost, ZERO, X, Y, steps=12, **options)
         return jnp.stack([result.costs.sum(), result.path.sum(), result.path_costs.sum()])
 
-    assert_allclose(jax.jacrev(summary)(0.1), slope(summary, 0.1), rtol=1e-6)
+    assert_allclose(jax.jacrev(summary)(0.1), derivative(summary, 0.1), rtol=1e-6)
 
 
 def test_the_backward_pass_keeps_no_copy_of_x_for_each_step():
@@ -116,5 +116,5 @@ def test_the_penalty_example_agrees_with_the_closed_form():
         theta = np.linalg.solve(X.T @ X + len(y) * np.exp(log_l2) * np.eye(20), X.T @ y)
         return np.mean((X_valid @ theta - y_valid) ** 2) / 2
 
-    assert names["slope"] == pytest.approx(slope(validation_cost, -3.0), rel=0.01)
+    assert names["slope"] == pytest.approx(derivative(validation_cost, -3.0), rel=0.01)
     assert names["outer"].theta == pytest.approx(minimize_scalar(validation_cost).x, abs=1e-3)

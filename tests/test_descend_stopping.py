@@ -1,5 +1,7 @@
 """What is called converged, and what never is."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -154,3 +156,99 @@ def test_a_small_parameter_does_not_hide_that_a_large_one_is_far_off():
     x = np.linspace(0, 1000, 60, dtype="float32")
     result = descend(decay, np.float32([800, 0.002]), x, steps=200, tol=1e-6)
     assert result.converged == np.allclose(result.theta, [1000, 0.003], rtol=1e-3)
+
+
+x = np.arange(-2, 3, dtype="float32")
+NOT_MINIMA = {
+    "product": (lambda a, b, c, d: jnp.mean((a * b * x + c - 2 * x) ** 2), [0, 0, 0, 0]),
+    "triple": (lambda a, b, c, d: jnp.mean((a * b * c * x + d - 2 * x - 1) ** 2), [0, 0, 0, 0]),
+    "abcd": (lambda a, b, c, d: a * b * c * d, [0, 0, 0, 0]),
+    "cube": (lambda a, b, c, d: a**3 + (b - 1) ** 2, [0, 0, 0, 0]),
+    "oblique cube": (lambda a, b, c, d: (a + b - 2) ** 3 + (a - b) ** 2 + 1, [1.5, 0.5, 0, 0]),
+    "rises on every line": (lambda a, b, c, d: (b - a**2) * (b - 2 * a**2), [0, 0, 0, 0]),
+    "slight": (lambda a, b, c, d: (a - 1) ** 2 - 1e-6 * b**2 + 1, [0, 0, 0, 0]),
+    "saturated": (lambda a, b, c, d: jnp.mean((a + jnp.tanh(b + x) - x) ** 2), [0, 30, 0, 0]),
+}
+MINIMA = {
+    "curved valley": (lambda a, b, c, d: (a * b - 1) ** 2, [1, 0.5, 0, 0]),
+    "valley at zero": (lambda a, b, c, d: (a * b) ** 2, [1, 0.5, 0, 0]),
+    "quartic": (lambda a, b, c, d: a**4 + (b - 1) ** 2 + 1, [0, 0, 0, 0]),
+    "unused": (lambda a, b, c, d: (a - 1) ** 2, [0, 3, 0, 0]),
+    "cancelling": (lambda a, b, c, d: a * a - 2.2 * a + 1.21, [0, 0, 0, 0]),
+}
+STATIONARY = NOT_MINIMA | MINIMA
+
+
+def stationary(theta, which):
+    return jax.lax.switch(which, [function for function, _ in STATIONARY.values()], *theta)
+
+
+@pytest.mark.parametrize("name", STATIONARY)
+def test_only_a_minimum_among_stationary_points_has_converged(accuracy, name):
+    theta0, which = tuple(map(float, STATIONARY[name][1])), list(STATIONARY).index(name)
+    result = descend(stationary, theta0, which, learning_rate=0.1, steps=2000, tol=accuracy)
+    assert_allclose(jax.jit(jax.grad(stationary))(result.theta, which), 0, atol=1e-4)
+    assert result.converged == (name in MINIMA)
+
+
+def test_a_deep_network_started_at_zero_has_not_converged():
+    def network(layers):
+        h = jnp.asarray(x)[:, None]
+        for weights, bias in layers:
+            output = h @ weights + bias[None]
+            h = jnp.tanh(output)
+        return jnp.mean((output[:, 0] - x**2) ** 2)
+
+    layers = [(np.zeros((m, n)), np.zeros(n)) for m, n in pairwise([1, 6, 6, 6, 6, 1])]
+    result = descend(network, layers, learning_rate=0.1, steps=300)
+    assert result.cost == pytest.approx(np.var(x**2), rel=1e-5)
+    assert not result.converged
+
+
+@pytest.mark.parametrize("least", [-1e-3, 0, 1e-3])
+def test_one_direction_among_many_decides(least):
+    theta0, curvatures = np.r_[1, np.zeros(999)], np.r_[least, np.linspace(0.1, 1, 999)]
+    result = descend(quadratic, theta0, curvatures, learning_rate=1.0, steps=1000, tol=1e-5)
+    assert_allclose(result.theta, 1, rtol=2e-5)
+    assert result.converged == (least >= 0)
+
+
+def quadratic(theta, curvatures):
+    return jnp.sum(curvatures * (theta - 1) ** 2) / 2 + 1
+
+
+def meyer(theta, x):
+    curve = theta[0] * jnp.exp(theta[1] / (x + theta[2]))
+    return jnp.mean((curve - 0.005 * jnp.exp(6000 / (x + 340))) ** 2) / 2
+
+
+@pytest.mark.parametrize("theta0", [(3, 4e5, 25000), (1, 3e5, 20000), (0.0051, 5990, 341)])
+def test_a_curve_fit_has_converged_only_with_every_parameter_right(theta0):
+    with jax.enable_x64(True):
+        options = {"optimizer": LBFGS, "steps": 3000, "tol": 1e-10}
+        result = run(meyer, np.array(theta0), (np.linspace(40, 130, 16),), **options)
+    arrived = np.allclose(result.theta, [0.005, 6000, 340], rtol=1e-6, atol=0)
+    assert result.converged == arrived
+    assert arrived or theta0[0] >= 1
+
+
+def test_a_minimum_above_an_earlier_cost_has_not_converged():
+    # From the far wall of the deeper well, the first step leaps into the shallower one.
+    def wells(theta):
+        return jnp.minimum(20 * (theta + 1) ** 2, (theta - 1) ** 2 + 1)
+
+    result = descend(wells, -1.1, learning_rate=0.5, steps=50)
+    assert result.theta == pytest.approx(1, rel=1e-5)
+    assert result.costs[0] < result.cost
+    assert not result.converged
+
+
+def test_a_kink_with_only_a_first_derivative_is_a_minimum():
+    @jax.custom_vjp
+    def distance(theta):
+        return jnp.sum(abs(theta - 1))
+
+    distance.defvjp(lambda t: (distance(t), t), lambda t, g: (g * jnp.where(t < 1, -1, 1),))
+    result = descend(distance, np.array([3, -0.3]))
+    assert result.converged
+    assert_allclose(result.theta, 1, rtol=1e-5)

@@ -54,11 +54,11 @@ def test_each_rate_of_a_batch_ends_in_its_own_way(tol):
     assert "'step limit', 'converged', 'diverged'" in repr(result)
     assert result.steps[2] < 5
     assert (result.steps[3] < result.steps[1] < 2000) == (tol is not None)
-    for lane in (0, 1, 3):
-        steps = int(result.steps[lane])
-        assert_allclose(result.theta[lane], iterate(rates[lane], steps), rtol=1e-11)
-        assert_allclose(result.costs[lane, 7], cost_of(iterate(rates[lane], 7)), rtol=1e-11)
-        assert np.isfinite(result.costs[lane]).sum() == steps + 1
+    for member in (0, 1, 3):
+        steps = int(result.steps[member])
+        assert_allclose(result.theta[member], iterate(rates[member], steps), rtol=1e-11)
+        assert_allclose(result.costs[member, 7], cost_of(iterate(rates[member], 7)), rtol=1e-11)
+        assert np.isfinite(result.costs[member]).sum() == steps + 1
     with pytest.raises(DataError, match="a status is one of"):
         _ = result.status == "done"
 

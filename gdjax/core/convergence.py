@@ -1,7 +1,7 @@
 """When a descent has diverged, and when it is worth asking whether it is at a minimum."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ PLAIN_CEILING = 1e4  # × the start; a stable plain update never raises J
 NOISY_CEILING = 1e15  # momentum and batches can lift J by many orders and still bring it back
 PATIENCE = 8  # steps added to those that a run has to lower its gradient, for short runs
 WAIT = 16  # steps added to the wait for a full test by each one that fails
+
+Number = TypeVar("Number", float, Array)
 
 
 class ConvergenceState(NamedTuple):
@@ -58,9 +60,7 @@ def first_divergent_step(costs: Array, ceiling: Array) -> Array:
     return jnp.min(jnp.arange(1, len(costs), dtype=jnp.int32), where=bad, initial=len(costs))
 
 
-def is_flat(
-    first: Array | float, before: Array | float, after: Array | float, tol: Array | float
-) -> Array | bool:
+def is_flat(first: Number, before: Number, after: Number, tol: Number) -> Array | bool:
     """Whether a step barely changed J. Its first value gives a scale where the minimum is 0."""
     return abs(after - before) <= tol * (abs(after) + abs(first))
 

@@ -40,7 +40,7 @@ def descend(
         learning_rate: α. With neither this nor an optimizer, a line search sets each step.
         steps: alone, the exact number of steps, and the run can be differentiated. With `tol`,
             the most steps; the default limit is 100,000.
-        tol: stop once a minimum is within this distance, relative to θ's largest entry.
+        tol: stop once a minimum is within this distance, relative to each parameter's size.
             The default is 1e-10 in float64 and about 1e-6 in float32.
         optimizer: an Optax transformation to use in place of the plain update.
         batch_size: rows of `data` for each step, reshuffled every epoch.

@@ -12,6 +12,9 @@ from jax.flatten_util import ravel_pytree
 from gdjax.arrays import Tree
 
 _SEARCH_STATES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+FIRST_TRIAL = 0.1  # of θ's size: a short first step keeps the descent in the valley where it starts
+ALLOWED_RISE = 1e-6  # of J, as in Optax's approximate Wolfe condition
+RETREAT = 1e-6  # 2⁻²⁰: a failed search has tried about 20 halvings
 _zoom = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 
 
@@ -25,8 +28,7 @@ class SteepestState(NamedTuple):
 
 def _init(theta: Tree) -> SteepestState:
     vector = ravel_pytree(theta)[0]
-    # A short first trial keeps the descent in the valley where it starts.
-    length = 0.1 * jnp.maximum(jnp.max(abs(vector)), 1)
+    length = FIRST_TRIAL * jnp.maximum(jnp.max(abs(vector)), 1)
     return SteepestState(jnp.zeros_like(vector), length, _zoom.init(vector))
 
 
@@ -60,10 +62,9 @@ def _update(
         value_fn=lambda trial: (value_fn(unflatten(trial)) / unit).astype(vector.dtype),
     )
     # A search that fails may offer a step uphill, or none. Stay, and try a shorter one next.
-    failed = ~(search.value <= value / unit + 1e-6 * abs(value / unit)) | (
-        search.learning_rate == 0
-    )
-    length *= jnp.where(failed, 1e-6, search.learning_rate)
+    highest = (value + ALLOWED_RISE * abs(value)) / unit
+    failed = ~(search.value <= highest) | (search.learning_rate == 0)
+    length *= jnp.where(failed, RETREAT, search.learning_rate)
     return unflatten(jnp.where(failed, 0, move)), SteepestState(grad, length, search)
 
 

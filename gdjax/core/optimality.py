@@ -168,7 +168,7 @@ class _Iterate(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
-    count: Array
+    number: Array
     going: Array
 
 
@@ -191,14 +191,14 @@ def _solve(point: Point, radius: Array, side: Array) -> tuple[Array, Array]:
         residual = old.residual - square * (product / curvature)
         new_square = jnp.sum(residual**2)
         positive = (curvature > 0) & jnp.isfinite(new_square)
-        going = positive & (new_square > point.eps ** (2 / 3)) & (old.count < most)
+        going = positive & (new_square > point.eps ** (2 / 3)) & (old.number < most)
         return _Iterate(
             jnp.where(
                 positive, old.solution + square * (unit / curvature) * old.direction, old.solution
             ),
             residual,
             jnp.where(going, residual + new_square / square * old.direction, old.direction),
-            old.count + 1,
+            old.number + 1,
             going,
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,7 +34,7 @@ class Status:
         return self.code == (other.code if isinstance(other, Status) else other)
 
     def __ne__(self, other: object) -> Any:
-        return (self == other) ^ True
+        return ~jnp.asarray(self == other)
 
     def __getitem__(self, index: Any) -> "str | Status":
         return status_of(self.code[index])
