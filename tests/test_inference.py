@@ -106,3 +106,49 @@ def test_a_boolean_column_is_an_indicator(tmp_path):
         fit = gdjax.load(tmp_path / "model.json")
         assert fit.names == ("intercept", "x", "lift", "x^2")
         np.testing.assert_allclose(fit.predict(source), A @ np.linalg.lstsq(A, y)[0])
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber"])
+def test_score_and_fit_share_one_r2_with_no_intercept(loss):
+    fit = gdjax.fit(X, y, weights=w, intercept=False, loss=loss)
+    about = 0 if loss == "squared" else np.average(y, weights=w)
+    expected = 1 - w @ (y - X @ fit.theta) ** 2 / (w @ (y - about) ** 2)
+    np.testing.assert_allclose([fit.r2, fit.score(X, y, w).r2], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("cov", ["HC0", "HC1", "HC2", "HC3"])
+@pytest.mark.parametrize("loss", ["squared", "poisson", "huber"])
+def test_a_level_seen_once_has_no_robust_error(loss, cov, tmp_path):
+    rows, counts = np.c_[X[:, :2], np.arange(120) == 0], np.round(abs(y)) + 1
+    gdjax.fit(rows, counts, loss=loss, cov=cov).save(tmp_path / "model.json")
+    fit = gdjax.load(tmp_path / "model.json")
+    assert np.isnan(fit.stderr).tolist() == np.isnan(fit.cov[0]).tolist() == [0, 0, 0, 1]
+    assert "no standard error for 'x2': a row of leverage 1" in fit.summary()
+    assert "F =" not in fit.summary()
+    assert np.isnan(fit.predict(rows[:2], "mean")).tolist() == [[0, 0], [1, 0], [1, 0]]
+    if loss != "huber":  # the row tells nothing of the other coefficients
+        rest = gdjax.fit(X[1:, :2], counts[1:], loss=loss, cov=cov).stderr
+        rest *= np.sqrt(120 / 119 if cov == "HC1" else 1)
+        np.testing.assert_allclose(fit.stderr[:3], rest, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("columns", "labels", "lost"),
+    [
+        ([clusters < 7], clusters < 7, [1, 1]),
+        ([X[:, 0], clusters == 3], clusters, [0, 0, 1]),
+        ([X[:, 0], clusters < 2], clusters, [0, 0, 0]),
+        ([X[:, 0], *(clusters == g for g in range(1, 14))], clusters, [1, 0, *[1] * 13]),
+        (X.T, clusters % 3, [1, 1, 1, 1]),
+        ([X[:, 0], *(np.arange(120) % 15 == g for g in range(1, 15))], clusters, [0] * 16),
+    ],
+    ids=["two", "one treated", "two treated", "fixed effects", "too few", "many terms"],
+)
+def test_a_term_that_one_cluster_fits_has_no_clustered_error(columns, labels, lost):
+    rows = np.transpose(columns).astype(float)
+    fit = gdjax.fit(rows, y, cov=labels)
+    peer = sm.OLS(y, with_ones(rows)).fit(cov_type="cluster", cov_kwds={"groups": 1 * labels})
+    expected = np.sqrt(np.where(lost, np.nan, peer.cov_params().diagonal()))
+    np.testing.assert_allclose(fit.stderr, expected, rtol=1e-8)
+    assert np.isnan(fit.table()["p"]).tolist() == lost
+    assert ("one cluster alone" in fit.summary()) == any(lost)

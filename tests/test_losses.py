@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from decimal import Decimal, localcontext
 
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +76,99 @@ def test_robust_errors(loss):
     np.testing.assert_allclose(gdjax.fit(X, y, loss=loss, cov=labels).stderr, expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("loss", FAMILIES)
+@pytest.mark.parametrize("cov", ["classical", "HC0", "HC1", "HC2", "HC3", "clustered"])
+def test_weights_count_as_repeated_rows(loss, cov):
+    X, y, _ = problem(loss, 60)
+    copies, labels = np.arange(60) % 5, np.arange(60) % 12
+
+    def fitted(rows, weights):
+        kind = labels[rows] if cov == "clustered" else cov
+        return gdjax.fit(X[rows], y[rows], loss=loss, weights=weights, cov=kind)
+
+    weighted, repeated = fitted(np.arange(60), copies), fitted(np.arange(60).repeat(copies), None)
+    for name in ("cov", "observations", "bic", "aic", "deviance", "adjusted_r2"):
+        np.testing.assert_allclose(getattr(weighted, name), getattr(repeated, name), rtol=1e-7)
+
+
+def test_a_table_of_counts():
+    x, y, copies = [0, 0, 1, 1, 2, 2], [0, 1] * 3, [40, 10, 25, 25, 15, 35]
+    fit = gdjax.fit(x, y, loss="logistic", weights=copies, cov="HC0")
+    np.testing.assert_allclose(fit.stderr, [0.295, 0.231], atol=5e-4)
+    assert fit.bic == pytest.approx(191.00, abs=5e-3)
+
+
+@pytest.mark.parametrize("copies", [1, 20_000])
+def test_the_deviance_of_large_counts(copies):
+    """Each count is one standard deviation from its mean, and Poisson's law is normal here."""
+    y = np.tile([1e14 - 1e7, 1e14 + 1e7, 4e14 - 2e7, 4e14 + 2e7], copies)
+    fit = gdjax.fit(np.tile([0, 0, 1, 1], copies), y, loss="poisson")
+    assert fit.deviance == pytest.approx(len(y), rel=1e-6)
+    assert fit.log_likelihood == pytest.approx(-(np.log(2 * np.pi * y) + 1).sum() / 2, rel=1e-7)
+
+
+def test_the_deviance_of_shares_of_many_trials():
+    y = np.array([0.3 - 1e-7, 0.3 + 1e-7, 0.8 - 2e-7, 0.8 + 2e-7])
+    fit = gdjax.fit([0, 0, 1, 1], y, loss="logistic", weights=np.full(4, 1e14))
+    with localcontext(prec=40):
+        shares = np.array([Decimal(share) for share in (*y, *(1 - y))]).reshape(4, 2)
+        exact = sum(share * (2 * share / sum(pair)).ln() for pair in shares for share in pair)
+    assert fit.deviance == pytest.approx(2e14 * float(exact), rel=1e-6)
+
+
+def pseudo_huber(h, y):
+    return jnp.sqrt(1 + (h - y) ** 2)
+
+
+@pytest.mark.parametrize("noise", [0.01, 3, 1e6])
+def test_hubers_intervals_cover_in_any_units(noise):
+    x, rng, covered = np.linspace(50, 200, 101), np.random.default_rng(0), []
+    for _ in range(100):
+        fit = gdjax.fit(x, 3000 * x + noise * rng.normal(size=101), loss="huber")
+        _, lower, upper = fit.predict([80, 170], "mean", level=0.8)
+        covered += list((lower < [240e3, 510e3]) & (upper > [240e3, 510e3]))
+        assert fit.converged
+    assert 0.7 < np.mean(covered) < 0.9  # three standard errors
+
+
+@pytest.mark.parametrize("loss", ["huber", pseudo_huber])
+@pytest.mark.parametrize("cov", ["classical", "HC3", np.arange(4000) % 500])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_errors_far_above_delta_are_those_of_a_median(loss, cov, weighted):
+    """The sandwich for least absolute deviations, with the true density of the noise at 0."""
+    rng = np.random.default_rng(0)
+    A = with_ones(rng.uniform(0, 1, (4000, 2)))
+    w = 1 / (1 + 4 * A[:, 1]) ** 2 if weighted else np.ones(4000)
+    sd = 4e4 / np.sqrt(w)
+    fit = gdjax.fit(A[:, 1:], sd * rng.normal(size=4000), loss=loss, cov=cov, weights=w)
+    bread = np.linalg.inv(A.T * (2 * w / sd / np.sqrt(2 * np.pi)) @ A)
+    expected = np.sqrt(np.diag(bread @ (A.T * w**2 @ A) @ bread))
+    np.testing.assert_allclose(fit.stderr, expected, rtol=0.2)  # the window holds 500 rows
+
+
+def test_a_flat_minimum_is_converged():
+    y = np.array([0, 1e3, 3e3, 9e3, 5e3, 2e4])
+    fit = gdjax.fit([0, 0, 0, 0, 1, 1], y, loss="huber")
+    first, second = fit.predict([0, 1])
+    assert fit.converged
+    assert 1e3 < first < 3e3
+    assert 5e3 < second < 2e4
+    assert (fit.stderr > 1e3).all()
+
+
+@pytest.mark.parametrize(
+    ("loss", "own"),
+    [
+        ("logistic", lambda h, y: jnp.logaddexp(0, h) - y * h),
+        ("poisson", lambda h, y: jnp.exp(h) - y * h),
+    ],
+)
+def test_a_hand_written_likelihood_keeps_its_hessian(loss, own):
+    X, y, _ = problem(loss)
+    peer = sm.GLM(y, with_ones(X), FAMILIES[loss]).fit(tol=1e-13, cov_type="HC0")
+    np.testing.assert_allclose(gdjax.fit(X, y, loss=own, cov="HC0").stderr, peer.bse, rtol=1e-6)
+
+
 @pytest.mark.parametrize("rows", [300, 60_000])
 @pytest.mark.parametrize(("loss", "delta"), [("huber", 1), (gdjax.huber(0.1), 0.1)])
 def test_huber(rows, loss, delta):
@@ -103,15 +197,18 @@ def test_a_kinked_loss_converges_or_says_so():
     assert fit.cost == pytest.approx(least, rel=1e-9 if fit.converged else 1e-3)
 
 
-def test_own_squared_loss_gives_least_squares():
+@pytest.mark.parametrize("loss", [lambda h, y: (h - y) ** 2, gdjax.huber(1e3)])
+@pytest.mark.parametrize("cov", ["classical", "HC3"])
+def test_own_squared_loss_gives_least_squares(loss, cov):
     X, y, w = problem("huber")
-    options = {"degree": 2, "weights": w}
+    options = {"degree": 2, "weights": w, "cov": cov}
     fit, plain = (
-        gdjax.fit(X, y, loss=lambda h, y: (h - y) ** 2, **options),
+        gdjax.fit(X, y, loss=loss, **options),
         gdjax.fit(X, y, **options),
     )
     np.testing.assert_allclose(fit.theta, plain.theta, rtol=1e-9)
     np.testing.assert_allclose(fit.stderr, plain.stderr, rtol=1e-9)
+    np.testing.assert_allclose(fit.table()["p"], plain.table()["p"], rtol=1e-6)
 
 
 def test_a_loss_that_is_not_convex():

@@ -9,12 +9,13 @@ import numpy as np
 from gdjax.arrays import Bools, Floats
 from gdjax.linalg.double_double import Precise, dot, rounded
 from gdjax.linalg.factors import cholesky, inverse
-from gdjax.model.curvature import expected_curvature, is_steady, shrunk
+from gdjax.model.curvature import expected_curvature, is_steady
 from gdjax.model.sandwich import Meat, by_clusters, by_rows
 from gdjax.solvers.least_squares import TINY
 from gdjax.solvers.problem import LossSums, Minimum
 
 BLIND_SHARE = 1e-3  # of a direction's length, so a millionth of its variance, may go unestimated
+POOLED_ROWS = 2  # for each term: the rows that a pooled variance counts as, beside the real ones
 
 
 @dataclass(frozen=True)
@@ -117,18 +118,25 @@ def _by_expected_hessian(minimum: Minimum, sums: LossSums, kind: str) -> _Whiten
     spare = minimum.observations - rank
     if (curvature := expected_curvature(minimum, sums)) is None:
         return _Whitened(np.zeros((1, 1, 1)), np.eye(rank), spare)
-    if kind != "classical":
+    if kind == "classical":
+        meat = Meat(_pooled_variance(minimum, sums, curvature.shape), np.zeros((rank, 0)), spare)
+    else:
         meat = _meat(minimum, whitener, False, kind)
-    elif math.isclose(sums.weight**2 / sums.weight_squared, sums.rows):  # all weights are equal
-        variance = sums.score_squared / sums.weight / spare * curvature.shape
-        meat = Meat(variance[None], np.zeros((rank, 0)), spare)
-    else:  # a bounded score does not shrink as its weight grows, so the rows must show its size
-        meat = by_rows(minimum, whitener, False, "HC2")
-        target = curvature.shape * np.trace(meat.variance[0]) / np.trace(curvature.shape)
-        meat = Meat(shrunk(meat.variance[0], target, meat.noise)[None], np.zeros((rank, 0)), spare)
     bread = np.linalg.inv(curvature.shape)
     roots = bread @ _roots(meat.variance) / curvature.mean
     return _Whitened(roots, bread @ meat.blind, meat.degrees_of_freedom)
+
+
+def _pooled_variance(minimum: Minimum, sums: LossSums, shape: Floats) -> Floats:
+    """Of J′, (1, r, r), for noise that depends on nothing but the weights."""
+    rank, rows = len(shape), sums.weight**2 / sums.weight_squared
+    if math.isclose(rows, sums.rows):  # all the weights are equal
+        return np.asarray(sums.score_squared / sums.weight / (rows - rank) * shape[None])
+    # A bounded score does not shrink as its weight grows, so the rows must show its size.
+    variance, blind, _ = by_rows(minimum, minimum.problem.whitening.whitener, False, "HC2")
+    pooled = shape * np.trace(variance[0]) / (np.trace(shape) - np.trace(blind.T @ shape @ blind))
+    variance = variance + blind @ (blind.T @ pooled @ blind) @ blind.T
+    return np.asarray(variance + min(1, POOLED_ROWS * rank / rows) * (pooled - variance))
 
 
 def _meat(minimum: Minimum, whitener: Precise, curved: bool, kind: str) -> Meat:

@@ -21,11 +21,13 @@ from gdjax.solvers.problem import LossSums, Minimum
 
 STEADY = 1e-6  # the relative change of curvature with y that is put down to rounding
 WINDOW = 2.0  # it holds this times m^⅔ rows, which is Hall and Sheather's rule for a median
-WIDEST = 0.7  # the greatest share of the rows in a window, so that it stays out of the tails
+LEAST_KEPT = 1 / 3  # of a curvature, when that of the rows drawn in by the fit is taken out
+WIDEST = 0.5  # the greatest share of the rows in a window, so that it stays out of the tails
 NEAR_ENOUGH = 0.1  # the relative error allowed in that share
-MOST_PASSES = 20  # in search of the window; doubling strides cover any float64 in fewer
+MOST_PASSES = 20  # in search of the window
+LONGEST_STRIDE = 16  # in the logarithm of its width, so that it cannot overflow
 PLENTY = 200  # curved rows for each term, which give a Hessian to a few per cent
-CAUTION = 3.0  # a matrix within this many times its squared sampling error of a target is noise
+CAUTION = 3.0  # times its squared sampling error: a Hessian's shape within this is noise
 
 
 class Curvature(NamedTuple):
@@ -49,69 +51,72 @@ def is_steady(sums: LossSums) -> bool:
     return bool(sums.curvature_change <= STEADY * sums.curvature)
 
 
-def shrunk(estimate: Floats, target: Floats, noise: float) -> Floats:
-    """Keep only as much of estimate − target as stands out from its squared sampling error."""
-    distance = np.square(estimate - target).sum()
-    if distance <= CAUTION * noise or not distance:
-        return target
-    return np.asarray(estimate + CAUTION * noise / distance * (target - estimate))
-
-
 def expected_curvature(minimum: Minimum, sums: LossSums) -> Curvature | None:
     """None if the loss does not curve upwards on average, in any window."""
     rank, rows = minimum.problem.whitening.rank, sums.weight**2 / sums.weight_squared
-    wanted = min(WIDEST, (WINDOW * rows ** (2 / 3) + rank) / rows)
+    drawn = min(rank / rows, 1 - LEAST_KEPT)  # the fit draws this share of rows to a residual of 0
+    wanted = drawn + (1 - drawn) * min(WIDEST, WINDOW * rows ** (-1 / 3))
+    share = _curved_share(sums.curvature, sums.curvature_squared, sums.weight)
 
-    def curved_share(total: Array, squares: Array) -> float:
-        """The share of the rows that hold the curvature, were it equal among them."""
-        return float(total**2 / squares / sums.weight) if total > 0 else 0.0
+    def without_drawn(curvature: Floats, share: float) -> Floats:
+        """Relative to the mean. For the mean itself, this is Huber's small-sample correction."""
+        rest: Floats = np.maximum(curvature - drawn / share, LEAST_KEPT * curvature)
+        return rest / (1 - drawn)
 
-    share = curved_share(sums.curvature, sums.curvature_squared)
     if share >= wanted and share * rows >= PLENTY * rank and minimum.hessian is not None:
-        mean = sums.curvature / sums.weight
-        shape = minimum.hessian / mean
+        mean, noise = float(sums.curvature / sums.weight), 0.0
+        hessian = minimum.hessian
     else:
         found = _in_window(minimum, None) if share >= wanted else _search(minimum, sums, wanted)
-        if not (share := curved_share(found.total, found.squares)):
+        if not (share := _curved_share(found.total, found.squares, sums.weight)):
             return None
-        mean = float(found.total / sums.weight)
+        mean, hessian = float(found.total / sums.weight), np.asarray(found.hessian / sums.weight)
         centring = np.array([1, -mean]) / found.total
         noise = float(centring @ found.moments @ centring)
-        shape = shrunk(np.asarray(found.hessian / found.total), np.eye(rank), noise)
-    if not np.linalg.eigvalsh(shape)[0] > 0:
-        shape = np.eye(rank)
-    # Huber's correction for small samples: the fit draws `rank` rows into the curved part.
-    return Curvature(mean / (1 + rank / rows * (1 / share - 1)), shape)
+
+    # Keep only as much shape as stands out from noise. One with no curvature gets a row's worth.
+    values, vectors = np.linalg.eigh(hessian / mean)
+    distance = np.square(values - 1).sum()
+    kept = 1 - CAUTION * noise / distance if distance > CAUTION * noise else 0
+    level = without_drawn(np.ones(1), share)
+    values = without_drawn(np.where(values > STEADY, values, 1 / rows), share) / level
+    return Curvature(mean * float(level[0]), vectors * values**kept @ vectors.T)
+
+
+def _curved_share(total: Array, squares: Array, weight: float) -> float:
+    """The share of the rows that hold the curvature, were it equal among them."""
+    return float(total**2 / squares / weight) if total > 0 else 0.0
 
 
 def _search(minimum: Minimum, sums: LossSums, share: float) -> _Sums:
     """The window over which ψ rises by `share` of its range, so that it holds that many rows."""
     goal = share * math.sqrt(sums.score_squared * sums.weight)
     width = share * math.sqrt(sums.missed_squared / sums.weight)
-    narrow, wide, stride = 0.0, math.inf, 1.0
-    best, least_miss = None, math.inf
+    narrow, wide, stride, passed_goal = 0.0, math.inf, 1.0, False
+    best, least_miss = width, math.inf
     for _ in range(MOST_PASSES):
         found = _in_window(minimum, width)
         reached = float(found.total * width / goal)
         miss = abs(math.log(reached)) if reached > 0 else math.inf
-        if best is None or miss < least_miss:
-            best, least_miss = found, miss
         if miss < NEAR_ENOUGH:
-            break
+            return found
+        if miss < least_miss:
+            best, least_miss = width, miss
         # If the loss is not convex, ψ falls again, and too wide a window also reaches too little.
-        if reached < 1 and (found is best or wide < math.inf) and reached > 0:
+        if 0 < reached < 1 and (width == best or wide < math.inf):
             narrow = width
         else:
             wide = width
+        passed_goal |= reached > 1
+        if wide < narrow * (1 + NEAR_ENOUGH):
+            break
         if narrow and wide < math.inf:
             width = math.sqrt(narrow) * math.sqrt(wide)
         else:
-            width *= math.exp(stride * min(miss, 1) * (1 if narrow else -1))
+            width *= math.exp(min(stride * min(miss, 1), LONGEST_STRIDE) * (1 if narrow else -1))
             stride *= 2
-        if wide < narrow * (1 + NEAR_ENOUGH):
-            break
-    assert best is not None
-    return best
+    # Where ψ never rises enough, its greatest rise is where it has levelled off: stay inside that.
+    return _in_window(minimum, best if passed_goal else best / 2)
 
 
 def _in_window(minimum: Minimum, width: float | None) -> _Sums:

@@ -32,7 +32,6 @@ class Meat(NamedTuple):
     variance: Floats  # (k, r, r)
     blind: Floats  # (r, j), orthonormal directions that it says nothing about
     degrees_of_freedom: float
-    noise: float = 0.0  # about the squared sampling error of `variance`, for one target
 
 
 class _Rows(NamedTuple):
@@ -64,7 +63,6 @@ def _rows(
 
 class _RowSums(NamedTuple):
     squares: Array  # of the scores along the columns, (k, r, r)
-    fourth_powers: Array  # of the lengths of the first target's
     alone: Array  # the projection on the rows of leverage 1, (r, r)
 
 
@@ -95,7 +93,7 @@ def _row_sums(
         projection = matmul(columns * xp.where(alone, shares, 0)[None], columns.T)
     along = (columns * score[None] for score in scores)
     squares = xp.stack([matmul(each, each.T) for each in along])
-    return _RowSums(squares, (((scores[0] / weight) ** 2 * lengths) ** 2).sum(), projection)
+    return _RowSums(squares, projection)
 
 
 def by_rows(minimum: Minimum, whitener: Precise, curved: bool, kind: str) -> Meat:
@@ -117,7 +115,7 @@ def by_rows(minimum: Minimum, whitener: Precise, curved: bool, kind: str) -> Mea
     if sums.alone.any():
         values, vectors = np.linalg.eigh(sums.alone)
         blind = vectors[:, values > 1 / 2]  # a projection's are 0 or 1
-    return Meat(variance, blind, spare, float(sums.fourth_powers))
+    return Meat(variance, blind, spare)
 
 
 def by_clusters(minimum: Minimum, whitener: Precise, curved: bool) -> Meat:
