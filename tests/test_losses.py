@@ -146,6 +146,15 @@ def test_errors_far_above_delta_are_those_of_a_median(loss, cov, weighted):
     np.testing.assert_allclose(fit.stderr, expected, rtol=0.2)  # the window holds 500 rows
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(3, 1), (10, 7)])
+def test_hubers_errors_follow_the_noise_with_few_rows_to_spare(rows, columns):
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        X, y = rng.normal(size=(rows, columns)), 1e6 * rng.normal(size=rows)
+        ratio = gdjax.fit(X, y, loss="huber").stderr / gdjax.fit(X, y).stderr
+        assert ((ratio > 0.1) & (ratio < 10)).all()
+
+
 def test_a_flat_minimum_is_converged():
     y = np.array([0, 1e3, 3e3, 9e3, 5e3, 2e4])
     fit = gdjax.fit([0, 0, 0, 0, 1, 1], y, loss="huber")

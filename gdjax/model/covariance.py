@@ -117,7 +117,7 @@ def _by_expected_hessian(minimum: Minimum, sums: LossSums, kind: str) -> _Whiten
     whitener, rank = minimum.problem.whitening.whitener, minimum.problem.whitening.rank
     spare = minimum.observations - rank
     if (curvature := expected_curvature(minimum, sums)) is None:
-        return _Whitened(np.zeros((1, 1, 1)), np.eye(rank), spare)
+        return _Whitened(np.full((1, 1, 1), np.nan), np.eye(rank), spare)
     if kind == "classical":
         meat = Meat(_pooled_variance(minimum, sums, curvature.shape), np.zeros((rank, 0)), spare)
     else:

@@ -54,25 +54,27 @@ def is_steady(sums: LossSums) -> bool:
 def expected_curvature(minimum: Minimum, sums: LossSums) -> Curvature | None:
     """None if the loss does not curve upwards on average, in any window."""
     rank, rows = minimum.problem.whitening.rank, sums.weight**2 / sums.weight_squared
-    drawn = min(rank / rows, 1 - LEAST_KEPT)  # the fit draws this share of rows to a residual of 0
+    drawn = rank / max(rows, rank + 1)  # the fit draws this share of rows to a residual of 0
     wanted = drawn + (1 - drawn) * min(WIDEST, WINDOW * rows ** (-1 / 3))
     share = _curved_share(sums.curvature, sums.curvature_squared, sums.weight)
 
     def without_drawn(curvature: Floats, share: float) -> Floats:
         """Relative to the mean. For the mean itself, this is Huber's small-sample correction."""
-        rest: Floats = np.maximum(curvature - drawn / share, LEAST_KEPT * curvature)
-        return rest / (1 - drawn)
+        rest: Floats = np.maximum((curvature - drawn / share) / (1 - drawn), LEAST_KEPT * curvature)
+        return rest
 
     if share >= wanted and share * rows >= PLENTY * rank and minimum.hessian is not None:
         mean, noise = float(sums.curvature / sums.weight), 0.0
         hessian = minimum.hessian
     else:
-        found = _in_window(minimum, None) if share >= wanted else _search(minimum, sums, wanted)
+        found = (
+            _in_window(minimum, None) if share >= wanted else _search(minimum, sums, wanted, drawn)
+        )
         if not (share := _curved_share(found.total, found.squares, sums.weight)):
             return None
         mean, hessian = float(found.total / sums.weight), np.asarray(found.hessian / sums.weight)
         centring = np.array([1, -mean]) / found.total
-        noise = float(centring @ found.moments @ centring)
+        noise = max(float(centring @ found.moments @ centring), 0)  # rounding can go below 0
 
     # Keep only as much shape as stands out from noise. One with no curvature gets a row's worth.
     values, vectors = np.linalg.eigh(hessian / mean)
@@ -88,19 +90,23 @@ def _curved_share(total: Array, squares: Array, weight: float) -> float:
     return float(total**2 / squares / weight) if total > 0 else 0.0
 
 
-def _search(minimum: Minimum, sums: LossSums, share: float) -> _Sums:
+def _search(minimum: Minimum, sums: LossSums, share: float, drawn: float) -> _Sums:
     """The window over which ψ rises by `share` of its range, so that it holds that many rows."""
-    goal = share * math.sqrt(sums.score_squared * sums.weight)
+    # A drawn row's ψ lies anywhere in the range, so its mean square is a third of the others'.
+    goal = share * math.sqrt(sums.score_squared * sums.weight / (1 - 2 * drawn / 3))
     width = share * math.sqrt(sums.missed_squared / sums.weight)
     narrow, wide, stride, passed_goal = 0.0, math.inf, 1.0, False
     best, least_miss = width, math.inf
     for _ in range(MOST_PASSES):
         found = _in_window(minimum, width)
         reached = float(found.total * width / goal)
+        beyond_drawn = _curved_share(found.total, found.squares, sums.weight) - drawn
+        if reached > 1 / 2 and beyond_drawn < (share - drawn) / 4:
+            reached = 1 / 2  # with few rows to spare, the drawn rows alone may reach the goal
         miss = abs(math.log(reached)) if reached > 0 else math.inf
         if miss < NEAR_ENOUGH:
             return found
-        if miss < least_miss:
+        if miss <= least_miss and reached > 0:
             best, least_miss = width, miss
         # If the loss is not convex, ψ falls again, and too wide a window also reaches too little.
         if 0 < reached < 1 and (width == best or wide < math.inf):

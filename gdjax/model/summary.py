@@ -115,7 +115,7 @@ def _notes(fit: "Fit") -> list[str]:
         names = [repr(name) for name, lost in zip(fit.names, blind, strict=True) if lost]
         more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
         why = WHY_BLIND.get(fit.covariance.kind, WHY_BLIND["HC"])
-        if not fit.covariance.roots.any() and not fit.model.loss.quadratic:
+        if np.isnan(fit.covariance.roots).all():
             why = "on average the loss does not curve upwards, with noise of this size"
         notes.append(f"no standard error for {', '.join(names[:MOST_NAMED])}{more}: {why}")
     return notes
