@@ -247,7 +247,7 @@ def _not_finite(evaluate: Evaluator, beta: Precise) -> DataError:
         block = block._replace(weights=None if block.weights is None else 1.0 * (block.weights > 0))
         h = combine(evaluate.problem.design.expand(block.X), beta, 0)[0]
         found = differentiate(h, block, evaluate.pivot, evaluate.problem.loss, True)
-        return np.isfinite(np.asarray(found.scores + found.curvatures))
+        return np.asarray(np.isfinite(np.asarray(found.scores + found.curvatures)))
 
     seen = 0
     for finite in evaluate.dataset.scan(inspect):
