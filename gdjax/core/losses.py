@@ -37,6 +37,7 @@ class Loss:
     domain: tuple[float, float] = (-math.inf, math.inf)  # of y
     likelihood: Likelihood | None = field(default=None, repr=False)
     delta: float | None = None
+    of_residual: bool = False  # whether it depends only on h − y, so that both may be shifted
     quadratic: bool = False  # whether its Hessian never changes, so that one pass gives all of J
     trace: Hashable = field(default=None, repr=False)  # what the user's function now computes
 
@@ -82,7 +83,7 @@ def _logistic_excess(h: jax.Array, y: jax.Array) -> jax.Array:
     return excess
 
 
-squared = Loss("squared", lambda h, y: (h - y) ** 2 / 2, quadratic=True)
+squared = Loss("squared", lambda h, y: (h - y) ** 2 / 2, of_residual=True, quadratic=True)
 logistic = Loss(
     "logistic",
     lambda h, y: jnp.logaddexp(0, h) - y * h,
@@ -111,7 +112,7 @@ def _huber(delta: float) -> Loss:
     def loss(h: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where(abs(h - y) <= delta, (h - y) ** 2 / 2, delta * (abs(h - y) - delta / 2))
 
-    return Loss("huber", loss, delta=delta)
+    return Loss("huber", loss, delta=delta, of_residual=True)
 
 
 def as_loss(loss: str | RowLoss) -> Loss:

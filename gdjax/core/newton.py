@@ -206,6 +206,10 @@ def _trust_region_step(settings: Settings, state: NewtonState) -> _Search:
     sizes, scale = abs(diagonal(hessian)), jnp.linalg.norm(gradient) / radius
     scale = jnp.where(scale > 0, scale, sizes.max() + jnp.sqrt(jnp.finfo(hessian.dtype).tiny))
     hessian = floored(hessian, scale)
+    if penalty.l1 is not None:  # the minimum may need no curvature where θ is 0, or nearly none
+        size = jnp.where(sizes.any(), sizes.max(), scale)
+        enough = jnp.isfinite(factored(plus_diagonal(hessian, eps**0.75 * size))[0]).all()
+        hessian = plus_diagonal(hessian, jnp.where(enough, eps**0.75, eps**0.5) * size)
 
     def attempt(search: _Search) -> _Search:
         upper, inverse = factored(plus_diagonal(hessian, search.damping))

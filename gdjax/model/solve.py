@@ -116,7 +116,7 @@ def solve(
     for name in ("l2", "l1"):  # a penalty that is known to be 0 is not compiled in
         if isinstance(numbers[name], float) and not numbers[name]:
             numbers[name] = None
-    wanted = options.specification(terms)
+    wanted, numbers = options.specification(terms), jax.device_put(numbers)
     solution: Solution = _solve(block, start, numbers, wanted, optimizer, options.steps)
     return solution
 

@@ -56,7 +56,7 @@ class Rows:
             scale = jnp.where(spread > 0, power_of_two(spread), scale)  # or powers might underflow
         shifted = np.greater(terms.degrees, 1) | wanted.intercept
         inputs = Shift(jnp.where(shifted, centre[:n], 0), scale[:n])
-        level = centre[n:] if wanted.intercept and loss.quadratic else jnp.zeros_like(centre[n:])
+        level = centre[n:] if wanted.intercept and loss.of_residual else jnp.zeros_like(centre[n:])
         targets = Shift(level, jnp.ones_like(level), scales=False)
         design = Design(terms, wanted.intercept, inputs, targets, weight)
         return Rows(block, design, centre[:n], spread[n:], loss)

@@ -79,14 +79,19 @@ def whiten(rows: Rows, ridge: Array | None) -> Whitening:
 
 
 def _independent(found: Whitening) -> Whitening:
-    """Drop the directions that are more rounding than data, and whiten the rest without it."""
-    noise = found.noise[:, None] * found.whitener
-    unused = jnp.where(found.whitener.any(axis=0), 0, 1).astype(noise.dtype)
-    shares, axes = jnp.linalg.eigh(plus_diagonal(matmul(noise.T, noise), unused))
-    data = jnp.sqrt(1 - shares.clip(0, 0.5))
-    turn, back = (jnp.where((shares < 0.5)[None], axes * s[None], 0) for s in (1 / data, data))
+    """Drop the directions that are more rounding than data.
+
+    The whitener has blown those up until they swamp its other columns, so it is made anew from R.
+    """
+    eps = jnp.finfo(found.noise.dtype).eps
+    noise = found.noise.at[0].set(SUM_ROUNDING * eps)
+    turn, sizes, axes = jnp.linalg.svd(found.factor / noise[None])
+    rounding = 1 + eps * sizes[0]  # of the columns, and of this factorisation
+    kept = sizes > 2 * rounding
+    turn = jnp.where(kept[:, None], turn.T, 0)
     return found._replace(
-        whitener=matmul(found.whitener, turn),
-        factor=matmul(back.T, found.factor),
-        gradient=matmul(turn.T, found.gradient),
+        whitener=jnp.where(kept[None], axes.T / sizes[None] / noise[:, None], 0),
+        factor=matmul(turn, found.factor),
+        gradient=matmul(turn, found.gradient),
+        error=found.error + rounding / sizes.min(where=kept, initial=jnp.inf),
     )
