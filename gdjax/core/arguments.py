@@ -45,6 +45,13 @@ def real_number(name: str, value: Any, *, zero: bool = False) -> Any:
     return float(number)
 
 
+def check_update(learning_rate: object, optimizer: object) -> None:
+    if optimizer is not None and learning_rate is not None:
+        raise DataError("give learning_rate or optimizer, not both: an optimizer has its own rate")
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise DataError(f"optimizer must be like optax.adam(0.01), not {optimizer!r:.80}")
+
+
 def arrays(name: str, tree: Tree) -> Tree:
     """The tree with leaves that JAX accepts. Large host arrays move now, and so only once."""
 

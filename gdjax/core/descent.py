@@ -158,10 +158,7 @@ def _update_rule(optimizer: Any, learning_rate: Any) -> Any:
         from gdjax.core.line_search import steepest_descent
 
         return steepest_descent
-    if optimizer is not None and learning_rate is not None:
-        raise DataError("give learning_rate or optimizer, not both: an optimizer has its own rate")
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise DataError(f"optimizer must be like optax.adam(0.01), not {optimizer!r:.80}")
+    arguments.check_update(learning_rate, optimizer)
     return optimizer
 
 

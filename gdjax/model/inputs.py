@@ -36,6 +36,9 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
             X, y, *chosen, groups, gather, options.row_loss.domain, options.intercept
         )
         terms = terms_of(source.columns, len(source.targets), options)
+        options.start(terms.count, len(source.targets))  # refuses a wrong shape before any pass
+        if labels is None and clusters is not None and len(source.groups) == 1:
+            raise DataError("clustered errors need at least 2 clusters")
         yield Dataset(source, width_of(source, terms), devices, gather), terms
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gdjax.arrays import A, Floats, namespace
-from gdjax.core.arguments import real_number, whole_number
+from gdjax.core.arguments import check_update, real_number, whole_number
 from gdjax.core.losses import Loss, RowLoss, as_loss
 from gdjax.data.arrays import as_numbers
 from gdjax.design.terms import Degree, Terms
@@ -69,8 +69,7 @@ class Options:
                 raise DataError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.batch_size and not self.sets_update:
             raise DataError("batch_size needs a learning_rate or an optimizer")
-        if self.learning_rate is not None and self.optimizer is not None:
-            raise DataError("give learning_rate or optimizer, not both")
+        check_update(self.learning_rate, self.optimizer)
 
     @staticmethod
     def of(given: Mapping[str, Any], plurals: Mapping[str, str], **fixed: Any) -> "Options":

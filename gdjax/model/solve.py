@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdjax.core.arguments import real_number
+from gdjax.core.arguments import check_update, real_number
 from gdjax.core.implicit import with_derivative_of
 from gdjax.core.losses import Loss, RowLoss
 from gdjax.core.objective import Penalty, objective
@@ -95,8 +95,7 @@ def solve(
     options = Options(
         degree=degree, intercept=intercept, loss=loss, standardize=standardize, steps=steps
     )
-    if learning_rate is not None and optimizer is not None:
-        raise DataError("give learning_rate or optimizer, not both")
+    check_update(learning_rate, optimizer)
     if l2 is None or l1 is None:
         raise DataError("l2 and l1 must be numbers, not None")
     given = {"X": X, "y": y, "weights": weights, "theta0": theta0}

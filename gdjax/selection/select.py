@@ -22,6 +22,7 @@ from gdjax.model.options import Options, listed
 from gdjax.model.result import Fit
 from gdjax.selection import folds as dealing
 from gdjax.selection.validate import Validation
+from gdjax.solvers.plain_descent import check_size
 
 TIE = 1e-9  # the relative difference below which two scores are equal
 
@@ -137,6 +138,8 @@ def select(
             terms_of(rows.columns, len(rows.targets), replace(chosen, degree=degree))
             for degree in candidates
         ]
+        if chosen.sets_update and (chosen.batch_size or not chosen.row_loss.quadratic):
+            check_size(dataset.rows_at_hand * max(terms.count for terms in models))
         dataset = replace(dataset, width=max(width_of(rows, terms) for terms in models))
         dealt = (
             dealing.by_label(dataset) if labels is not None else _deal(X, dataset, folds, chosen)

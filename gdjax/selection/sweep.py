@@ -97,7 +97,7 @@ def sweep(
     optimizer = options.pop("optimizer", None)
     if not (optimizer is None or callable(optimizer)):
         raise DataError("a sweep's optimizer must be a function of the rate, such as optax.adam")
-    update = {"learning_rate": rates[0]} if optimizer is None else {"optimizer": optimizer}
+    update = {"optimizer": optimizer(rates[0])} if optimizer else {"learning_rate": rates[0]}
     chosen = Options.of(options, {"learning_rate": "learning_rates"}, steps=steps, **update)
 
     with opened(X, y, chosen) as (dataset, terms):

@@ -135,7 +135,7 @@ class PlainDescent:
         if self.compressed:
             return *self.least_squares.as_rows(), None
         dataset, (terms, intercept, loss, *_) = self.dataset, self.specification
-        _check_size(dataset.rows_at_hand * terms.count)
+        check_size(dataset.rows_at_hand * terms.count)
 
         def expand(block: Block) -> Block | None:
             if first_fault(block, dataset.source, loss):
@@ -149,8 +149,8 @@ class PlainDescent:
         blocks, cells = [], 0
         for block in dataset.scan(expand):
             blocks.append(block)
-            _check_size(cells := cells + (block.X.size if block else 0))
-        _check_size(sum(dataset.gather(cells)))
+            check_size(cells := cells + (block.X.size if block else 0))
+        check_size(sum(dataset.gather(cells)))
         blocks = [block for share in dataset.gather(blocks) for block in share]
         if not all(blocks) or not any(len(block.X) for block in blocks if block):
             dataset.sample(1)  # between them, these two raise with the cause and the place
@@ -287,7 +287,7 @@ class PlainDescent:
         return f"try learning_rate={best:.2g}{smaller_tol}, or leave learning_rate out"
 
 
-def _check_size(cells: int) -> None:
+def check_size(cells: int) -> None:
     if cells > MAX_CELLS:
         raise DataError(
             f"mini-batches, and a set rate or optimizer with a loss other than the squared, "
