@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -155,10 +155,13 @@ def _solve(
 
     update = Update(numbers["learning_rate"], optimizer, steps, numbers["tol"], None, 0, None)
     descend = _preconditioned if optimizer is None and update.learning_rate is None else _plain
-    tau, beta, taken, code = descend(rows, penalty, start, update)
+    tau, beta, mean_loss, taken, code = descend(rows, penalty, start, update)
 
-    theta, cost = rows.design.theta(tau), objective(rows.mean_loss(beta), penalty, tau)
+    theta, cost = rows.design.theta(tau), objective(mean_loss, penalty, tau)
     sound = jnp.isfinite(theta).all()
+    if rows.loss.likelihood:
+        low, high = rows.loss.domain
+        sound &= ~rows.any_y(lambda y: (y < low) | (y > high))
     for strength in jax.tree.leaves((penalty.l2, penalty.l1)):
         sound &= strength >= 0
     theta, code = theta.astype(given), jnp.where(sound, code, DIVERGED)
@@ -166,20 +169,25 @@ def _solve(
     return Solution(theta, cost.astype(given), taken, code, rows.design, beta, rows.loss)
 
 
-def _preconditioned(
-    rows: Rows, penalty: Penalty, start: Array | None, update: Update
-) -> tuple[Array, Array, Array, Array]:
-    """τ, β, the steps taken and the status."""
+class _End(NamedTuple):
+    tau: Array
+    beta: Array
+    mean_loss: Array
+    steps: Array
+    status: Array
+
+
+def _preconditioned(rows: Rows, penalty: Penalty, start: Array | None, update: Update) -> _End:
     design, coordinates = rows.design, Coordinates(rows.design, penalty)
     beta0 = None if start is None else design.beta(design.tau_of(start))
     result = minimise(rows, penalty, beta0, update.steps, update.tol)
     theta = at_minimum(rows, penalty, result, result.status == CONVERGED)
-    return coordinates.tau(theta), coordinates.beta(theta), result.steps, result.status
+    beta = coordinates.beta(theta)
+    mean_loss = rows.known_loss(beta, result.mean_loss)
+    return _End(coordinates.tau(theta), beta, mean_loss, result.steps, result.status)
 
 
-def _plain(
-    rows: Rows, penalty: Penalty, start: Array | None, update: Update
-) -> tuple[Array, Array, Array, Array]:
+def _plain(rows: Rows, penalty: Penalty, start: Array | None, update: Update) -> _End:
     """The same with a rate or optimizer. The default descent only judges where the steps end."""
     design, coordinates = rows.design, Coordinates(rows.design, penalty)
     beta0 = None if start is None else design.beta(design.tau_of(start))
@@ -197,4 +205,5 @@ def _plain(
         moving = coordinates.tau(at_minimum(rows, penalty, best, converged))
         tau = with_derivative_of(moving, tau)
     code = jnp.where(descent.code == DIVERGED, DIVERGED, jnp.where(converged, CONVERGED, RUNNING))
-    return tau, design.beta(tau), descent.steps, code.astype(jnp.int32)
+    beta = design.beta(tau)
+    return _End(tau, beta, rows.mean_loss(beta), descent.steps, code.astype(jnp.int32))

@@ -12,14 +12,16 @@ from gdjax.core import active_set, newton, solver
 from gdjax.core.implicit import differentiable, with_derivative_of
 from gdjax.core.matrices import factored, floored, plus_diagonal
 from gdjax.core.newton import Newton, QuadraticModel, Settings
-from gdjax.core.objective import Penalty
+from gdjax.core.objective import Penalty, objective
 from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
 from gdjax.design.design import Design
+from gdjax.solvers.any_loss import MANY_ROWS_TOL
 from gdjax.solvers.least_squares import MAX_REFINEMENTS
 from gdjax.solvers.traced.rows import Rows, Whitener
 from gdjax.solvers.traced.whiten import Whitening, whiten
 
 SQUARED_TOL = 1e-12  # in z; θ's smaller entries then keep about 9 digits
+LEAST_LOSS = 1e-2  # the share of the loss at the start below which the table has too few digits
 MOST_ROUNDINGS = 1e4  # in the whitening, for a Hessian to be summed before it is whitened
 
 
@@ -27,6 +29,7 @@ class Result(NamedTuple):
     """Where the descent ended. Nothing here has a derivative."""
 
     point: Point  # see `Coordinates`
+    mean_loss: Array
     whitening: Whitening
     hessian: Array | None  # of the loss in z, unless the loss is quadratic
     steps: Array
@@ -119,22 +122,30 @@ def _squared(
     contraction = jnp.maximum(whitening.error, jnp.where(cancels, eps**0.5, 0))
     descent = PreconditionedDescent(gradient, *coordinates.for_steps(whitening), contraction, goal)
     end = solver.run(descent, descent.init(start), MAX_REFINEMENTS if steps is None else steps)
-    return Result(end.point, whitening, None, end.steps, end.status)
+    z, theta = end.point
+    loss = whitening.value + jnp.sum((whitening.gradient + z / 2) * z)
+    if not coordinates.sparse:  # l2 is in the table
+        loss -= descent.penalty.value(theta)
+    # The table gives the loss as a difference, which may have cancelled.
+    inexact = solver.any_in_batch((end.steps != 1) | (loss < LEAST_LOSS * whitening.value))
+    loss = lax.cond(inexact, lambda: rows.mean_loss(coordinates.beta(theta)), lambda: loss)
+    return Result(end.point, loss, whitening, None, end.steps, end.status)
 
 
 def _best_guess(rows: Rows, coordinates: Coordinates, whitening: Whitening) -> Array:
     """Of the starts that suit the usual losses: 0, the mean of y, its log, and least squares."""
-    fitted = -matmul(whitening.whitener, whitening.gradient)
+    fitted, design = -matmul(whitening.whitener, whitening.gradient), rows.design
     guesses = [jnp.zeros_like(fitted)]
-    if rows.design.intercept:
-        mean = fitted[0, 0]  # as the columns are centred
-        guesses += [guesses[0].at[0].set(level) for level in (mean, jnp.log(mean))]
+    if design.intercept and not rows.loss.of_residual:
+        guesses += [guesses[0].at[0].set(level) for level in (rows.y_mean, jnp.log(rows.y_mean))]
     if not rows.loss.likelihood:
         guesses.append(fitted)
 
     def cost(beta: Array) -> Array:
-        return rows.mean_loss(beta) + coordinates.penalty.value(
-            coordinates.tau(coordinates.theta(beta))
+        if rows.loss.likelihood:  # it is linear in y, so a constant's cost needs only y's mean
+            return rows.loss(beta[0], rows.y_mean)[0]
+        return objective(
+            rows.mean_loss(beta), coordinates.penalty, coordinates.tau(coordinates.theta(beta))
         )
 
     stacked = jnp.stack(guesses)
@@ -167,17 +178,19 @@ def _any_loss(
     unit = jnp.where(rows.y_spread[0] > 0, rows.y_spread[0], 1)
     bounded = jnp.bool(False)
     if penalty.applies:  # it bounds the slopes, but the intercept runs away if y is all at one end
-        y, weights, (low, high) = rows.block.y[:, 0], rows.block.weights, rows.loss.domain
-        counts = True if weights is None else weights != 0
+        low, high = rows.loss.domain
         bounded = jnp.asarray(sum(jax.tree.leaves((penalty.l2, penalty.l1))) > 0)
         if rows.loss.likelihood and rows.design.intercept:
-            bounded &= jnp.any(counts & (y > low)) & jnp.any(counts & (y < high))
-    goal = jnp.asarray(eps**0.5 / 2 if tol is None else tol, unit.dtype)
+            bounded &= rows.any_y(lambda y: y > low) & rows.any_y(lambda y: y < high)
+    if tol is None:  # a smooth loss's last step squares the error, where a kink's may not
+        tol = max(eps**0.5 / 2, MANY_ROWS_TOL if rows.loss.likelihood else 0)
+    goal = jnp.asarray(tol, unit.dtype)
     method = Newton(
         evaluate, Settings(preconditioner, penalty, unit, goal, bounded, jnp.bool(False))
     )
     end = solver.run(method, method.init(start), newton.STEP_LIMIT if steps is None else steps + 1)
-    return Result(end.point, whitening, end.model.hessian, end.steps, end.status)
+    loss = end.cost - penalty.value(end.point.theta)
+    return Result(end.point, loss, whitening, end.model.hessian, end.steps, end.status)
 
 
 def at_minimum(rows: Rows, penalty: Penalty, result: Result, converged: Array) -> Array:

@@ -1,5 +1,6 @@
 """Traced rows in a well-scaled design, and the mean loss over them with its derivatives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,18 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import block_diag
 
 from gdjax.arrays import matmul
 from gdjax.core.losses import Loss, squared
 from gdjax.core.matrices import diagonal
 from gdjax.core.newton import QuadraticModel
 from gdjax.core.objective import total_loss
+from gdjax.core.solver import any_in_batch
 from gdjax.data.block import Block
-from gdjax.design.design import STATIC, Design, Shift, combine
+from gdjax.design.design import STATIC, Design, Shift
 from gdjax.linalg.double_double import power_of_two
 from gdjax.solvers.problem import Specification
 from gdjax.solvers.traced.sums import sum_rows
 
+LEAST_MEAN = 1e-50  # below it, the columns may be far larger than their mean
 SPREAD_ROUNDING = 16  # roundings of a term's size, below which its spread counts as 0
 
 
@@ -36,6 +40,7 @@ class Rows:
     block: Block
     design: Design
     centre: Array  # of the inputs, whether or not the design shifts them
+    y_mean: Array  # (k,)
     y_spread: Array  # (k,), roughly; 0 if it was not needed
     loss: Loss = field(metadata=STATIC)
 
@@ -44,22 +49,21 @@ class Rows:
         """Choose the design. The minimiser does not depend on it, so it has no derivative."""
         terms, loss, fixed = wanted.terms, wanted.loss, lax.stop_gradient(block)
         n, width = block.X.shape[1], block.X.shape[1] + block.y.shape[1]
-        weight = (
-            jnp.array(len(block.X), dtype)
-            if fixed.weights is None
-            else fixed.weights.sum(dtype=dtype)
-        )
-        centre, size = sum_rows(_means, fixed, width, weight)
+        if fixed.weights is None:
+            weight, (centre, size) = jnp.array(len(block.X), dtype), _mean_and_size(fixed, dtype)
+        else:
+            weight, zeros = jnp.sum(fixed.weights, dtype=dtype), jnp.zeros(width, dtype)
+            centre, size, _ = sum_rows(_deviations, fixed, width, weight, zeros, zeros + 1)
         scale, spread = power_of_two(size), jnp.zeros_like(size)
         if terms.degree > 1 or not (loss.quadratic or loss.likelihood):
-            spread = scale * jnp.sqrt(sum_rows(_variances, fixed, width, weight, centre, scale))
+            spread = scale * jnp.sqrt(sum_rows(_deviations, fixed, width, weight, centre, scale)[2])
             scale = jnp.where(spread > 0, power_of_two(spread), scale)  # or powers might underflow
         shifted = np.greater(terms.degrees, 1) | wanted.intercept
         inputs = Shift(jnp.where(shifted, centre[:n], 0), scale[:n])
         level = centre[n:] if wanted.intercept and loss.of_residual else jnp.zeros_like(centre[n:])
         targets = Shift(level, jnp.ones_like(level), scales=False)
         design = Design(terms, wanted.intercept, inputs, targets, weight)
-        return Rows(block, design, centre[:n], spread[n:], loss)
+        return Rows(block, design, centre[:n], centre[n:], spread[n:], loss)
 
     def _mean(self, work: Any, *args: Any) -> Any:
         width = self.design.terms.count + self.block.y.shape[1]
@@ -70,18 +74,29 @@ class Rows:
         mean: Array = self._mean(partial(_loss, loss=self.loss), beta)
         return mean
 
+    def known_loss(self, beta: Array, value: Array) -> Array:
+        """`mean_loss` where its value is known, so that only a derivative needs a pass."""
+        known: Array = _known_loss(self, beta, value)
+        return known
+
     def gradient(self, beta: Array) -> Array:
         gradient: Array = self._mean(partial(_gradient, loss=self.loss), beta)
         return gradient
 
-    def model(self, beta: Array, whitener: Whitener | None = None) -> QuadraticModel:
-        """The mean loss near β: in the design's coordinates, unless a whitener applies."""
+    def model(self, beta: Array, whitener: Whitener) -> QuadraticModel:
+        """The mean loss near β: in the design's coordinates, unless the whitener applies."""
         model: QuadraticModel = self._mean(partial(_model, loss=self.loss), beta, whitener)
         return model
 
     def squares(self, whitener: Whitener | None = None) -> QuadraticModel:
         """The squared loss near β = 0, whose Hessian is the Gram matrix."""
-        return replace(self, loss=squared).model(jnp.zeros_like(self.design.offset), whitener)
+        model: QuadraticModel = self._mean(_squares, whitener)
+        return model
+
+    def any_y(self, test: Callable[[Array], Array]) -> Array:
+        """Whether the y of any row that counts passes a test. This reads only y and the weights."""
+        passes = test(jnp.asarray(self.block.y[:, 0], self.centre.dtype))
+        return jnp.any(passes if self.block.weights is None else passes & (self.block.weights != 0))
 
     def metric(self, standardize: bool) -> Array:
         """The penalty's weights on τ, (p, 1)."""
@@ -97,76 +112,137 @@ class Rows:
         return jnp.where(real, jnp.sqrt(jnp.where(real, variances, 1)), metric[:, 0])[:, None]
 
 
-def _shares(block: Block, new: Array, weight: Array) -> tuple[Array, Array]:
-    """Each row's share of the weight, and its X and y side by side, or zeros if it has no share."""
-    values = jnp.concatenate([block.X.astype(weight.dtype), block.y.astype(weight.dtype)], axis=1)
+@jax.custom_jvp
+def _known_loss(rows: Rows, beta: Array, value: Array) -> Array:
+    return value
+
+
+@_known_loss.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    loss, change = jax.jvp(Rows.mean_loss, primals[:2], tangents[:2])
+    return loss, change
+
+
+def _mean_and_size(block: Block, dtype: Any) -> tuple[Array, Array]:
+    """Of unweighted X and y. XLA reduces a whole array fastest, and copies none of it."""
+    mean = jnp.concatenate([jnp.mean(part, axis=0, dtype=dtype) for part in (block.X, block.y)])
+
+    def size() -> Array:  # no value is over 2m times as large
+        top = jnp.concatenate([jnp.max(part, axis=0).astype(dtype) for part in (block.X, block.y)])
+        return jnp.maximum(abs(mean), abs(top))
+
+    if jnp.finfo(dtype).bits < 64:
+        return mean, size()
+    # In float64's range, even a mean that is only rounding is near enough to a column's size.
+    return mean, lax.cond(any_in_batch((abs(mean) < LEAST_MEAN).any()), size, lambda: abs(mean))
+
+
+def _weights(block: Block, new: Array | None, scale: Array) -> Array | None:
+    """Each row's weight, 0 if it has been counted before, and NaN if it is negative."""
     if block.weights is None:
-        return jnp.where(new, 1 / weight, 0), values
-    shares = jnp.where(new, block.weights.astype(weight.dtype) / weight, 0)
-    return shares, jnp.where(shares[:, None] != 0, values, 0)
+        return None if new is None else new.astype(scale.dtype)
+    weights = jnp.asarray(block.weights, scale.dtype) / scale
+    weights = jnp.where(weights < 0, jnp.nan, weights)
+    return weights if new is None else jnp.where(new, weights, 0)
 
 
-def _means(block: Block, new: Array, weight: Array) -> tuple[Array, Array]:
-    shares, values = _shares(block, new, weight)
-    return matmul(shares, values), matmul(shares, abs(values))
-
-
-def _variances(block: Block, new: Array, weight: Array, centre: Array, scale: Array) -> Array:
-    shares, values = _shares(block, new, weight)
-    return matmul(shares, ((values - centre[None]) / scale[None]) ** 2)
+def _deviations(
+    block: Block, new: Array | None, total: Array, centre: Array, scale: Array
+) -> tuple[Array, Array, Array]:
+    """Σwu, Σw|u| and Σwu², where u is X beside y, less a centre and over a scale."""
+    values = jnp.concatenate([block.X.astype(total.dtype), block.y.astype(total.dtype)], axis=1)
+    weights = _weights(block, new, total)
+    weights = jnp.ones(len(values), total.dtype) if weights is None else weights
+    shares = weights / total if block.weights is None else weights
+    u = jnp.where(shares[None] != 0, (values.T - centre[:, None]) / scale[:, None], 0)
+    return matmul(u, shares), matmul(abs(u), shares), matmul(u**2, shares)
 
 
 class _Columns(NamedTuple):
-    terms: Array  # (p − 1, b)
+    """One block, in the design."""
+
+    terms: Array  # (b, p − 1)
     y: Array  # (b, k), shifted
-    weights: Array  # (b,), and NaN for a row that the loss does not allow
+    weights: Array | None  # (b,)
 
+    @staticmethod
+    def of(block: Block, new: Array | None, design: Design, beta: Array, loss: Loss) -> "_Columns":
+        def expanded(X: Array, y: Array) -> _Columns:
+            return _Columns(design.expand(X).T, design.targets.apply(y, exact=False).T, weights)
 
-def _columns(block: Block, new: Array, design: Design, beta: Array, loss: Loss) -> _Columns:
-    def expanded(X: Any, y: Any) -> tuple[Array, Array]:
-        return design.expand(X), design.targets.apply(y, exact=False).T
-
-    X, y, dtype = block.X.astype(beta.dtype), block.y.astype(beta.dtype), beta.dtype
-    weights = jnp.full(len(X), 1 / design.weight_scale, dtype)
-    if block.weights is not None:
-        weights = block.weights.astype(dtype) / design.weight_scale
+        X, y = jnp.asarray(block.X, beta.dtype), jnp.asarray(block.y, beta.dtype)
+        weights = _weights(block, new, jnp.asarray(design.weight_scale))
+        if block.weights is None:
+            return expanded(X, y)
         # A row of zero weight may hold anything. It stays if it can, for the weight's derivative.
-        terms, targets = lax.stop_gradient(expanded(X, y))
-        values = loss(combine(terms, lax.stop_gradient(beta), 0).T, targets).sum(axis=1)
-        kept = (weights != 0) | jnp.isfinite(values**2 + (terms**2).sum(axis=0))
-        X = jnp.where(kept[:, None], X, design.inputs.centre[None])
-        y = jnp.where(kept[:, None], y, design.targets.centre[None])
-        weights = jnp.where(block.weights.astype(dtype) < 0, jnp.nan, weights)
-    if loss.likelihood:
-        outside = ((y < loss.domain[0]) | (y > loss.domain[1])).any(axis=1)
-        weights = jnp.where(outside & (weights != 0), jnp.nan, weights)
-    return _Columns(*expanded(X, y), jnp.where(new, weights, 0))
+        raw, beta = lax.stop_gradient((expanded(X, y), beta))
+        sizes = (loss(raw.predictions(beta), raw.y) ** 2).sum(axis=1) + (raw.terms**2).sum(axis=1)
+        kept = jnp.logical_or(weights != 0, jnp.isfinite(sizes))[:, None]
+        centres = design.inputs.centre[None], design.targets.centre[None]
+        return expanded(jnp.where(kept, X, centres[0]), jnp.where(kept, y, centres[1]))
+
+    @property
+    def weight(self) -> Array:
+        return jnp.array(len(self.y), self.y.dtype) if self.weights is None else self.weights.sum()
+
+    def predictions(self, beta: Array) -> Array:
+        return matmul(self.terms, beta[1:]) + beta[:1]
+
+    def total_loss(self, h: Array, loss: Loss) -> Array:
+        if h.shape[1] == 1:  # a loss need only take vectors
+            return total_loss(h[:, 0], self.y[:, 0], self.weights, loss)
+        return total_loss(h, self.y, self.weights, loss)
+
+    def beside(self, extra: Array, design: Design, whitener: Whitener | None) -> Array:
+        """[A extra], where A (b, p) is the constant and the terms, perhaps whitened."""
+        constant = jnp.full((len(extra), 1), design.intercept, extra.dtype)
+        columns = jnp.concatenate([constant, self.terms, extra], axis=1)
+        if whitener is None:
+            return columns
+        matrix = block_diag(whitener.matrix, jnp.eye(extra.shape[1], dtype=extra.dtype))
+        whitened: Array = lax.cond(whitener.applies, matmul, lambda a, _: a, columns, matrix)
+        return whitened
 
 
-def _loss(block: Block, new: Array, design: Design, beta: Array, loss: Loss) -> tuple[Array, Array]:
+def _loss(
+    block: Block, new: Array | None, design: Design, beta: Array, loss: Loss
+) -> tuple[Array, Array]:
     """Σw·loss, and Σw."""
-    terms, y, weights = _columns(block, new, design, beta, loss)
-    return total_loss(combine(terms, beta, 0).T, y, weights, loss), weights.sum()
+    columns = _Columns.of(block, new, design, beta, loss)
+    return columns.total_loss(columns.predictions(beta), loss), columns.weight
 
 
 def _gradient(
-    block: Block, new: Array, design: Design, beta: Array, loss: Loss
+    block: Block, new: Array | None, design: Design, beta: Array, loss: Loss
 ) -> tuple[Array, Array]:
     gradient, weight = jax.grad(_loss, 3, has_aux=True)(block, new, design, beta, loss)
     return gradient, weight
 
 
+def _squares(
+    block: Block, new: Array | None, design: Design, whitener: Whitener | None
+) -> tuple[QuadraticModel, Array]:
+    columns = _Columns.of(block, new, design, jnp.zeros_like(design.offset), squared)
+    both, p = columns.beside(columns.y, design, whitener), design.terms.count
+    # The products of the targets are not needed, but for a few they cost less than a copy does.
+    left = both if both.shape[1] <= 2 * p else both[:, :p]
+    left = left if columns.weights is None else left * columns.weights[:, None]
+    products, value = matmul(left.T, both), columns.total_loss(0 * columns.y, squared)
+    return QuadraticModel(value, -products[:p, p:], products[:p, :p]), columns.weight
+
+
 def _model(
-    block: Block, new: Array, design: Design, beta: Array, whitener: Whitener | None, loss: Loss
+    block: Block, new: Array | None, design: Design, beta: Array, whitener: Whitener, loss: Loss
 ) -> tuple[QuadraticModel, Array]:
     """Autodiff gives each row's derivatives in its prediction, and the columns carry them back."""
-    terms, y, weights = _columns(block, new, design, beta, loss)
-    h = combine(terms, beta, 0).T
-    summed = jax.value_and_grad(lambda h: total_loss(h, y, weights, loss))
+    columns = _Columns.of(block, new, design, beta, loss)
+    h, summed = (
+        columns.predictions(beta),
+        jax.value_and_grad(partial(columns.total_loss, loss=loss)),
+    )
     (value, scores), (_, curvatures) = jax.jvp(summed, (h,), (jnp.ones_like(h),))
-    columns = jnp.concatenate([jnp.full((1, len(h)), design.intercept, h.dtype), terms])
-    if whitener is not None:
-        whiten = partial(matmul, whitener.matrix.T)
-        columns = lax.cond(whitener.applies, whiten, lambda columns: columns, columns)
-    hessian = matmul(columns * curvatures[:, :1].T, columns.T)
-    return QuadraticModel(value, matmul(columns, scores), hessian), weights.sum()
+    both = columns.beside(scores, design, whitener)
+    products = matmul(
+        both.T, both * jnp.where(np.arange(len(beta) + 1)[None] < len(beta), curvatures, 1)
+    )
+    return QuadraticModel(value, products[:-1, -1:], products[:-1, :-1]), columns.weight

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from gdjax.arrays import Tree
 from gdjax.data.block import Block
@@ -24,7 +25,7 @@ LEAST_HEIGHT = 2**10  # enough rows to keep a matrix product busy
 def sum_rows(work: Callable[..., Sums], rows: Block, width: int, *args: Tree) -> Sums:
     """Σ work(block, new, *args) over blocks of rows, with `width` cells of work space for each row.
 
-    All blocks have one shape, so they may overlap: `new` (b,) marks the rows to count.
+    All blocks have one shape, so they may overlap: `new` (b,) then marks the rows to count.
     """
     sharding = jax.typeof(rows.X).sharding
     mesh = sharding.mesh
@@ -64,7 +65,7 @@ def _in_blocks(
     count = math.ceil(m / _height(rows, width))
     height = math.ceil(m / count)
     if count == 1:
-        return work(rows, jnp.ones(m, bool), *args)
+        return work(rows, None, *args)
 
     def stacked(part: jax.Array, scan: bool) -> jax.Array | None:
         if not scan:
@@ -79,7 +80,7 @@ def _in_blocks(
         def piece(part: jax.Array, own: jax.Array | None) -> jax.Array:
             return lax.dynamic_slice_in_dim(part, first, height) if own is None else own
 
-        new = jnp.arange(height) >= start - first if m % height else jnp.ones(height, bool)
+        new = jnp.arange(height) >= start - first if m % height else None
         return work(jax.tree.map(piece, rows, given), new, *args)
 
     def add_block(total: Tree, each: tuple[jax.Array, Block]) -> tuple[Tree, None]:
@@ -100,16 +101,26 @@ def _sum(work: Callable[..., Sums], width: int, rows: Block, args: Tree) -> Sums
     def of_batch(size: int, batched: Tree, *inputs: Tree) -> tuple[Tree, Tree]:
         leaves, structure = jax.tree.flatten(inputs)
         flags = jax.tree.leaves(batched)
-        own = [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)]
+        group = min(size, max(1, _cells() // (width * _height(rows, width))))
+        of_group = jax.vmap(
+            of_member, tuple(jax.tree.map(lambda flag: 0 if flag else None, batched))
+        )
 
-        def member(own: list[Any]) -> Tree:
-            whole = [leaf if part is None else part for leaf, part in zip(leaves, own, strict=True)]
-            return of_member(*jax.tree.unflatten(structure, whole))
+        def sums_from(start: ArrayLike) -> Tree:
+            """As with rows, the last group overlaps the one before it."""
+            parts = [
+                lax.dynamic_slice_in_dim(leaf, start, group) if flag else leaf
+                for leaf, flag in zip(leaves, flags, strict=True)
+            ]
+            return of_group(*jax.tree.unflatten(structure, parts))
 
-        most = min(size, max(1, _cells() // (width * _height(rows, width))))
-        # A remainder would be compiled apart, and would have the rest copied.
-        group = next((n for n in range(most, most // 4, -1) if size % n == 0), most)
-        sums = lax.map(member, own, batch_size=group)
+        def fill(sums: Tree, start: jax.Array) -> tuple[Tree, None]:
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(put, sums, sums_from(start)), None
+
+        shapes = jax.eval_shape(sums_from, 0)
+        sums = jax.tree.map(lambda each: jnp.zeros((size, *each.shape[1:]), each.dtype), shapes)
+        sums = lax.scan(fill, sums, jnp.arange(0, size, group))[0]
         return sums, jax.tree.map(lambda _: True, sums)
 
     summed = jax.custom_batching.custom_vmap(of_member)

@@ -23,7 +23,8 @@ SHIFT_GROWTH, MOST_SHIFT = 32, 0.1
 class Whitening(NamedTuple):
     whitener: Array  # W, (p, p), with β = Wz
     factor: Array  # R, with z = Rβ
-    gradient: Array  # of the squared loss at β = 0, in z
+    value: Array  # of the squared loss at β = 0
+    gradient: Array  # of that, in z
     error: Array  # how far the whitened columns may be from orthonormal
     noise: Array  # (p,), the part of each column that may be only rounding
     shift: Array  # the share of the diagonal that is added, so that Cholesky succeeds
@@ -38,7 +39,7 @@ def whiten(rows: Rows, ridge: Array | None) -> Whitening:
         spacing = float(jnp.finfo(rows.block.X.dtype).eps)
 
     def another_round(last: Whitening) -> Whitening:
-        _, gradient, gram = rows.squares(Whitener(last.whitener, any_in_batch(last.rounds > 0)))
+        value, gradient, gram = rows.squares(Whitener(last.whitener, any_in_batch(last.rounds > 0)))
         noise = rank.noise(design, jnp.sqrt(diagonal(gram)), spacing)
         noise = jnp.where(last.rounds > 0, last.noise, noise)
         # Rows of the size of the rounding stop the whitener from blowing it up into a column.
@@ -51,6 +52,7 @@ def whiten(rows: Rows, ridge: Array | None) -> Whitening:
         found = Whitening(
             matmul(last.whitener, inverse),
             matmul(upper, last.factor),
+            value,
             matmul(inverse.T, gradient),
             (last.shift + SUM_ROUNDING * eps) * (sizes[:, None] * inverse**2).sum(),
             noise,
@@ -66,9 +68,8 @@ def whiten(rows: Rows, ridge: Array | None) -> Whitening:
 
     start, zeros = np.diag(np.arange(p) >= design.first).astype(dtype), np.zeros((p, k), dtype)
     shift = np.array(eps * p**0.5, dtype)
-    first = Whitening._make(
-        [start, start, zeros, np.ones((), dtype), zeros[:, 0], shift, np.int32(0)]
-    )
+    one = np.ones((), dtype)
+    first = Whitening._make([start, start, one, zeros, one, zeros[:, 0], shift, np.int32(0)])
     found = lax.while_loop(unfinished, another_round, first)
     doubt = ((found.noise[:, None] * found.whitener) ** 2).sum()
     kept = found._replace(error=found.error + doubt)
