@@ -65,6 +65,7 @@ def step(
 
 class DescentState(NamedTuple):
     point: Point
+    loss: Array  # the mean loss there, as the last step foresaw it
     length: Array  # of the last step in z, for each target
     certain: Array  # whether that step surely found the minimum of its model
     steps: Array
@@ -74,7 +75,7 @@ class DescentState(NamedTuple):
 class PreconditionedDescent(NamedTuple):
     """The solver for the squared loss, whose Hessian never changes."""
 
-    gradient: Callable[[DescentState], Array]  # of the loss at the state's point, in z
+    evaluate: Callable[[DescentState], tuple[Array, Array]]  # the loss and its gradient in z
     preconditioner: Preconditioner
     penalty: Penalty
     contraction: Array | float = 0.0  # the share of a step that is left over, as P is not exact
@@ -82,21 +83,28 @@ class PreconditionedDescent(NamedTuple):
 
     def init(self, point: Point) -> DescentState:
         never = jnp.full(point.z.shape[1], jnp.inf, point.z.dtype)
-        return DescentState(point, never, jnp.bool(True), jnp.int32(0), jnp.int32(RUNNING))
-
-    def step(self, state: DescentState) -> DescentState:
-        point, certified = step(
-            state.point, self.gradient(state), self.preconditioner, self.penalty
+        return DescentState(
+            point, never[0], never, jnp.bool(True), jnp.int32(0), jnp.int32(RUNNING)
         )
 
-        length = jnp.linalg.norm(point.z - state.point.z, axis=0)
+    def step(self, state: DescentState) -> DescentState:
+        loss, gradient = self.evaluate(state)
+        point, certified = step(state.point, gradient, self.preconditioner, self.penalty)
+        move = point.z - state.point.z
+        loss += jnp.sum((gradient + move / 2) * move)
+        if self.penalty.l1 is None:  # then some of that curvature was l2's
+            loss -= self.penalty.value(point.theta - state.point.theta)
+
+        length = jnp.linalg.norm(move, axis=0)
         contraction = jnp.where(length > 0, jnp.maximum(self.contraction, length / state.length), 0)
         arrived = contraction * length <= self.tol * jnp.linalg.norm(point.z, axis=0)
         only_rounding = (state.steps > 1) & (length > state.length / 2)
         status = jnp.where((arrived | only_rounding).all(), CONVERGED, RUNNING)
         status = jnp.where(certified, status, STALLED)
         status = jnp.where(jnp.isfinite(length).all(), status, DIVERGED)
-        return DescentState(point, length, certified, state.steps + 1, status.astype(jnp.int32))
+        return DescentState(
+            point, loss, length, certified, state.steps + 1, status.astype(jnp.int32)
+        )
 
     def terminate(self, state: DescentState) -> Array:
         return state.status

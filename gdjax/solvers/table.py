@@ -58,11 +58,11 @@ class Table(NamedTuple):
 
 @jax.jit
 def _descend(table: Table) -> tuple[jax.Array, jax.Array, jax.Array]:
-    def gradient(state: DescentState) -> jax.Array:
-        of_mean: jax.Array = jax.grad(cost)(state.point.z, table.X, table.y)
-        return len(table.X) * of_mean
+    def evaluate(state: DescentState) -> tuple[jax.Array, jax.Array]:
+        value, gradient = jax.value_and_grad(cost)(state.point.z, table.X, table.y)
+        return len(table.X) * value, len(table.X) * gradient
 
-    descent = PreconditionedDescent(gradient, table.preconditioner, table.penalty)
+    descent = PreconditionedDescent(evaluate, table.preconditioner, table.penalty)
     states = solver.scan(descent, descent.init(table.start), STEPS)
     return states.point.z, states.point.theta, states.certain[-1]
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from gdjax.arrays import matmul
 from gdjax.core import active_set, newton, solver
 from gdjax.core.implicit import differentiable, with_derivative_of
+from gdjax.core.losses import logistic
 from gdjax.core.matrices import factored, floored, plus_diagonal
 from gdjax.core.newton import Newton, QuadraticModel, Settings
 from gdjax.core.objective import Penalty, objective
@@ -106,35 +107,35 @@ def _squared(
     steps: int | None,
     tol: Array | float | None,
 ) -> Result:
-    def gradient(state: DescentState) -> Array:
-        def on_rows() -> Array:
-            return matmul(whitening.whitener.T, rows.gradient(coordinates.beta(state.point.theta)))
+    def evaluate(state: DescentState) -> tuple[Array, Array]:
+        def on_rows() -> tuple[Array, Array]:
+            value, gradient = rows.value_and_gradient(coordinates.beta(state.point.theta))
+            return value, matmul(whitening.whitener.T, gradient)
 
-        found: Array = lax.cond(
-            solver.any_in_batch(state.steps > 0), on_rows, lambda: whitening.gradient
+        on_table = whitening.value, whitening.gradient
+        found: tuple[Array, Array] = lax.cond(
+            solver.any_in_batch(state.steps > 0), on_rows, lambda: on_table
         )
         return found
 
     eps = float(jnp.finfo(start.z.dtype).eps)
-    # Much may cancel in θ after a second round of whitening, or in powers: take another step.
-    cancels = (whitening.rounds > 1) | (rows.design.terms.degree > 1)
+    # A step on the rows restores what cancels in the table: in θ after a second round of
+    # whitening or among powers, and in the loss of a close fit.
+    close = jnp.sum(whitening.gradient**2) / 2 > (1 - LEAST_LOSS) * whitening.value
+    cancels = close | (whitening.rounds > 1) | (rows.design.terms.degree > 1)
     goal = max(SQUARED_TOL, eps) if tol is None else tol
     contraction = jnp.maximum(whitening.error, jnp.where(cancels, eps**0.5, 0))
-    descent = PreconditionedDescent(gradient, *coordinates.for_steps(whitening), contraction, goal)
+    descent = PreconditionedDescent(evaluate, *coordinates.for_steps(whitening), contraction, goal)
     end = solver.run(descent, descent.init(start), MAX_REFINEMENTS if steps is None else steps)
-    z, theta = end.point
-    loss = whitening.value + jnp.sum((whitening.gradient + z / 2) * z)
-    if not coordinates.sparse:  # l2 is in the table
-        loss -= descent.penalty.value(theta)
-    # The table gives the loss as a difference, which may have cancelled.
-    inexact = solver.any_in_batch((end.steps != 1) | (loss < LEAST_LOSS * whitening.value))
-    loss = lax.cond(inexact, lambda: rows.mean_loss(coordinates.beta(theta)), lambda: loss)
+    loss = rows.mean_loss(coordinates.beta(start.theta)) if steps == 0 else end.loss.clip(0)
     return Result(end.point, loss, whitening, None, end.steps, end.status)
 
 
 def _best_guess(rows: Rows, coordinates: Coordinates, whitening: Whitening) -> Array:
     """Of the starts that suit the usual losses: 0, the mean of y, its log, and least squares."""
     fitted, design = -matmul(whitening.whitener, whitening.gradient), rows.design
+    if rows.loss is logistic and design.intercept:  # Newton's step from 0, which never overshoots
+        return 4 * fitted.at[0].add(-0.5)
     guesses = [jnp.zeros_like(fitted)]
     if design.intercept and not rows.loss.of_residual:
         guesses += [guesses[0].at[0].set(level) for level in (rows.y_mean, jnp.log(rows.y_mean))]
@@ -210,7 +211,7 @@ def at_minimum(rows: Rows, penalty: Penalty, result: Result, converged: Array) -
             return coordinates.beta(theta), penalty.value(theta[-p:])
 
         (beta, value), pull_back = jax.vjp(parts, unknown)
-        (total,) = pull_back((rows.gradient(beta), jnp.ones_like(value)))
+        (total,) = pull_back((rows.value_and_gradient(beta)[1], jnp.ones_like(value)))
         return jnp.where(free, total, unknown)
 
     inverse = _inverse_hessian(lax.stop_gradient(coordinates), result, free)

@@ -79,9 +79,9 @@ class Rows:
         known: Array = _known_loss(self, beta, value)
         return known
 
-    def gradient(self, beta: Array) -> Array:
-        gradient: Array = self._mean(partial(_gradient, loss=self.loss), beta)
-        return gradient
+    def value_and_gradient(self, beta: Array) -> tuple[Array, Array]:
+        value, gradient = self._mean(partial(_value_and_gradient, loss=self.loss), beta)
+        return value, gradient
 
     def model(self, beta: Array, whitener: Whitener) -> QuadraticModel:
         """The mean loss near β: in the design's coordinates, unless the whitener applies."""
@@ -125,10 +125,11 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def _mean_and_size(block: Block, dtype: Any) -> tuple[Array, Array]:
     """Of unweighted X and y. XLA reduces a whole array fastest, and copies none of it."""
-    mean = jnp.concatenate([jnp.mean(part, axis=0, dtype=dtype) for part in (block.X, block.y)])
+    y_mean = jnp.mean(block.y, axis=0, dtype=dtype)
+    mean = jnp.append(jnp.mean(block.X, axis=0, dtype=dtype), y_mean)
 
-    def size() -> Array:  # no value is over 2m times as large
-        top = jnp.concatenate([jnp.max(part, axis=0).astype(dtype) for part in (block.X, block.y)])
+    def size() -> Array:  # no value is over 2m times as large; y is not scaled
+        top = jnp.append(jnp.max(block.X, axis=0).astype(dtype), jnp.ones_like(y_mean))
         return jnp.maximum(abs(mean), abs(top))
 
     if jnp.finfo(dtype).bits < 64:
@@ -212,11 +213,12 @@ def _loss(
     return columns.total_loss(columns.predictions(beta), loss), columns.weight
 
 
-def _gradient(
+def _value_and_gradient(
     block: Block, new: Array | None, design: Design, beta: Array, loss: Loss
-) -> tuple[Array, Array]:
-    gradient, weight = jax.grad(_loss, 3, has_aux=True)(block, new, design, beta, loss)
-    return gradient, weight
+) -> tuple[tuple[Array, Array], Array]:
+    differentiated = jax.value_and_grad(_loss, 3, has_aux=True)
+    (value, weight), gradient = differentiated(block, new, design, beta, loss)
+    return (value, gradient), weight
 
 
 def _squares(
@@ -224,10 +226,12 @@ def _squares(
 ) -> tuple[QuadraticModel, Array]:
     columns = _Columns.of(block, new, design, jnp.zeros_like(design.offset), squared)
     both, p = columns.beside(columns.y, design, whitener), design.terms.count
-    # The products of the targets are not needed, but for a few they cost less than a copy does.
-    left = both if both.shape[1] <= 2 * p else both[:, :p]
-    left = left if columns.weights is None else left * columns.weights[:, None]
-    products, value = matmul(left.T, both), columns.total_loss(0 * columns.y, squared)
+    weighed = both if columns.weights is None else both * columns.weights[:, None]
+    if both.shape[1] <= 2 * p:  # the products of a few targets cost less than leaving them out
+        products = matmul(weighed.T, both)
+        value = diagonal(products)[p:].sum() / 2
+    else:
+        products, value = matmul(weighed[:, :p].T, both), columns.total_loss(0 * columns.y, squared)
     return QuadraticModel(value, -products[:p, p:], products[:p, :p]), columns.weight
 
 
