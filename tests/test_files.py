@@ -799,3 +799,15 @@ def test_predict_writes_what_the_extension_says(tmp_path, monkeypatch, capsys):
         assert cli.main([*command, name])
         assert "files are not written" in capsys.readouterr().err
         assert not Path(name).exists()
+
+
+@pytest.mark.parametrize("separator", [",", " "])
+def test_three_decimals_beside_whole_numbers(tmp_path, separator):
+    def written(*rows):
+        (tmp_path / "table.txt").write_text("\n".join(["x y", *rows]).replace(" ", separator))
+        return tmp_path / "table.txt"
+
+    small = written("1.125 3.250", "2 5", "13.375 27.750", "24 49")
+    np.testing.assert_allclose(fit(small, "y").theta, [1, 2])
+    with pytest.raises(DataError, match="thousands"):
+        fit(written("420 841", "460 921", "500 1.001", "540 1.081"), "y")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 from scipy.linalg import solve_triangular
 from scipy.special import expit
@@ -241,6 +242,7 @@ def test_half_precision_and_integers():
         ({"X": ["a"] * 5}, "X must be an array of numbers"),
         ({"X": np.ones(5) * 1j}, "real numbers"),
         ({"y": np.ones((5, 2)), "loss": "huber"}, "one target"),
+        ({"X": BCOO.fromdense(np.ones((5, 2)))}, "X is sparse"),
         ({"l2": -1}, "l2"),
         ({"theta0": [1, 2]}, r"theta0 .*\(3,\)"),
         ({"loss": "hubber"}, "nearest: 'huber'"),
@@ -250,3 +252,13 @@ def test_half_precision_and_integers():
 def test_bad_arguments(arguments, message):
     with pytest.raises(gdjax.DataError, match=message):
         gdjax.solve(**{"X": np.ones((5, 2)), "y": np.ones(5)} | arguments)
+
+
+@pytest.mark.parametrize("options", [{"degree": 2}, {"loss": "logistic", "l1": 0.01}], ids=str)
+def test_it_keeps_to_strict_promotion_and_the_transfer_guard(options):
+    X, h, rng = problem()
+    y, weights = rng.random(200) < expit(h), rng.integers(0, 3, 200)
+    with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"):
+        solution = gdjax.solve(X, y, weights=weights, **options)
+    expected = gdjax.fit(X, y, weights=weights, **options).cost
+    assert float(solution.cost) == pytest.approx(expected, rel=1e-4)

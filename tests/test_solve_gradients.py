@@ -145,14 +145,14 @@ def test_memory_does_not_grow_with_the_steps():
 
 
 def test_the_bootstrap_example_agrees_with_robust_errors():
-    run = runpy.run_path(EXAMPLES / "bootstrap.py")
+    run = runpy.run_path(str(EXAMPLES / "bootstrap.py"))
     peer = sm.OLS(np.asarray(run["y"]), with_ones(run["x"])).fit(cov_type="HC0")
     assert run["solutions"].converged.all()
     assert_allclose(run["stderr"], peer.bse, rtol=0.1)
 
 
 def test_the_tuning_example_finds_the_best_penalty():
-    run = runpy.run_path(EXAMPLES / "tune_ridge.py")
+    run = runpy.run_path(str(EXAMPLES / "tune_ridge.py"))
     X, y, l2 = np.asarray(run["X"], float), np.asarray(run["y"]), float(np.exp(run["log_l2"]))
 
     def error(l2):
@@ -162,7 +162,7 @@ def test_the_tuning_example_finds_the_best_penalty():
 
 
 def test_the_ridge_head_example_learns_its_features():
-    run = runpy.run_path(EXAMPLES / "ridge_head.py")
+    run = runpy.run_path(str(EXAMPLES / "ridge_head.py"))
     features, y = np.asarray(run["features"](run["trained"].theta, run["X"]), float), run["y"]
     error = np.mean((Ridge(300 * 1e-5).fit(features, y).predict(features) - np.asarray(y)) ** 2)
     assert run["trained"].costs[-1] == pytest.approx(error, rel=0.01)

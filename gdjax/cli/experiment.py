@@ -23,7 +23,8 @@ def check(experiment: Experiment) -> None:
     """Refuse the options that are wrong whatever the rows are."""
     options = given(experiment.model) | _descent(experiment.optimizer, bool(experiment.sweep))
     options.pop("delta", None)
-    if experiment.sweep and "optimizer" not in options:
+    if experiment.sweep:  # its optimizer has been checked, and is made anew for each rate
+        options.pop("optimizer", None)
         options["learning_rate"] = experiment.sweep.learning_rates[0]
     Options(**options, seed=experiment.seed)
     for degree in given(experiment.select).get("degrees", [options["degree"]]):

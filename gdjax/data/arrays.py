@@ -31,15 +31,21 @@ def from_dlpack(values: Any, name: str) -> Any:
         raise DataError(f"{name} cannot be taken through DLPack: {error}") from None
 
 
+def refuse_sparse(values: object, name: str) -> None:
+    """NumPy would take a JAX sparse matrix apart one value at a time."""
+    for method in ("toarray", "todense"):
+        if hasattr(values, method):
+            raise DataError(f"{name} is sparse: pass {name}.{method}(), or yield dense batches")
+
+
 def as_numbers(values: Any, name: str) -> Array:
     """A real array, not copied if it already is one."""
     if isinstance(values, jax.core.Tracer):
         raise DataError(shards.TRACED)
+    refuse_sparse(values, name)
     values = from_dlpack(values, name)
     if np.ma.isMaskedArray(values):
         values = np.ma.filled(values.astype(float), np.nan)
-    if hasattr(values, "toarray"):
-        raise DataError(f"{name} is sparse: pass {name}.toarray(), or yield dense batches")
     try:
         array = values if isinstance(values, jax.Array) else np.asarray(values)
         array = array.astype(float) if array.dtype == object else array

@@ -17,7 +17,7 @@ from gdjax.linalg.double_double import power_of_two
 SURVEY_ROWS = 256
 FAR_FROM_ZERO = 1.25  # spreads; a mean beyond it would cost digits if it were not subtracted
 SAFE_EXPONENT = 100  # a linear column within 2 to this power of 1 needs no scaling
-RUN_LENGTH = 2048  # about how many values BLAS adds one after another
+RUN_LENGTH = 4096  # about how many values the least careful BLAS adds one after another
 
 
 class Survey(NamedTuple):

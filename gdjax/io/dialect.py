@@ -5,6 +5,7 @@ only when a cell needs the answer, so a table of whole numbers costs no extra pa
 """
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from gdjax.data.block import Reading
@@ -61,19 +62,23 @@ class Dialect:
         return found
 
     def _find_decimal(self) -> str | None:
-        # The columns with cells like 1.234, 1,234 and 123.
-        points, commas, whole = set[str](), set[str](), set[str]()
+        # By column: the most digits in a cell like 123, and before the point in one like 1.234.
+        whole, points, commas = Counter[str](), Counter[str](), False
         for name, text in self._scan():
             if mark := _shown_mark(text):
                 return mark
-            if kind_of(text) == "number":
-                for cell in text.written():
-                    (points if "." in cell else commas if "," in cell else whole).add(name)
+            for cell in text.written() if kind_of(text) == "number" else ():
+                digits, point, _ = cell.lstrip("+-").partition(".")
+                kind, commas = points if point else whole, commas or "," in digits
+                kind[name] = max(kind[name], len(digits))
         if self.earlier.decimal and self.earlier.separator == self.reading.separator:
             return self.earlier.decimal
         # Three decimals in every cell of a column are decimals, unless anything hints at thousands.
         european = self.reading.separator == ";" or "," in map(_shown_mark, self._head.values())
-        return "." if points and not (commas or points & whole or european) else None
+        mixed = list(points & whole)
+        if self.reading.separator in (",", " "):  # programs write 2 beside 1.125, but seldom 920
+            mixed = [name for name in mixed if points[name] < 3 == whole[name]]
+        return "." if points and not (commas or mixed or european) else None
 
     def _find_date_format(self) -> str | None:
         earlier = [self.earlier.date_format] if self.earlier.date_format else []

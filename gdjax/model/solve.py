@@ -16,7 +16,7 @@ from gdjax.core.losses import Loss, RowLoss
 from gdjax.core.objective import Penalty, objective
 from gdjax.core.outcome import Status, status_of
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
-from gdjax.data.arrays import check_shapes
+from gdjax.data.arrays import check_shapes, refuse_sparse
 from gdjax.data.block import Block, Column, default_names
 from gdjax.design.design import STATIC, Design, combine
 from gdjax.design.terms import Degree
@@ -121,6 +121,7 @@ def solve(
 
 
 def _numbers(values: Any, name: str) -> Array:
+    refuse_sparse(values, name)
     try:
         array = (
             values if isinstance(values, jax.Array) else jax.device_put(np.asarray(values).view())

@@ -1,4 +1,4 @@
-"""The minimum for any loss: Python drives Newton's step, with one pass over the rows for each.
+"""The minimum for any loss but the squared: where to start Newton's steps, and what they found.
 
 A sample is fitted first. It gives the start and an estimate of the Hessian, so few passes remain.
 """
@@ -6,25 +6,21 @@ A sample is fitted first. It gives the start and an estimate of the Hessian, so 
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from gdjax.arrays import Bools, Floats
-from gdjax.core import solver
-from gdjax.core.newton import STEP_LIMIT, Newton, NewtonState, QuadraticModel, Settings
 from gdjax.core.preconditioned import Point
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
-from gdjax.data.devices import float64_on
 from gdjax.design.design import combine
 from gdjax.design.scaling import first_fault, survey_all
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers import continuation
 from gdjax.solvers.coordinates import Coefficients
-from gdjax.solvers.evaluate import Evaluation, Evaluator, differentiate
+from gdjax.solvers.evaluate import Evaluator, differentiate
+from gdjax.solvers.host_newton import Run, descend, evaluated, separation
 from gdjax.solvers.problem import CONVERGED, Minimum, Problem, Specification, Statistics
 
 WARM_START_ROWS = 2**14
@@ -35,39 +31,6 @@ MANY_ROWS = 2**15  # above which passes are worth saving
 TOL, MANY_ROWS_TOL, SAMPLE_TOL = 1e-10, 2e-6, 1e-2
 WORST_CONDITION = 1e7  # of a Hessian in a sample's coordinates; beyond it they do not suit the rows
 SAME_COST = 1e-9  # the relative difference within which two starts are equally good
-FIRST_SEPARATION_TEST, SEPARATION_TEST_EVERY = 6, 3  # in steps, while progress is slow
-NAMED_SHARE = 1e-6  # of the largest term, for a term to be blamed for separation
-
-
-class _HostNewton(Newton):
-    """Only the compiled part of a step runs in float64 mode, and never the user's own reader."""
-
-    def init(self, point: Point, hessian: Any = None) -> NewtonState:
-        with float64_on():
-            return _on_host(super().init(point, hessian))
-
-    def advance(self, state: NewtonState, found: QuadraticModel) -> NewtonState:
-        with float64_on():
-            return _on_host(super().advance(state, found))
-
-
-def _on_host(state: NewtonState) -> NewtonState:
-    fetched: NewtonState = jax.tree.map(np.asarray, state)
-    return fetched
-
-
-class _Start(NamedTuple):
-    cost: float
-    point: Point
-    evaluation: Evaluation
-
-
-class _Run(NamedTuple):
-    points: list[Point]
-    costs: list[float]
-    evaluation: Evaluation  # of the last point that was evaluated and kept
-    error: float
-    separating: Floats | None  # a β along which the cost falls for ever
 
 
 def any_loss_minimum(
@@ -99,13 +62,7 @@ def _condition(hessian: Floats | None) -> float:
     return float(1 / np.linalg.eigvalsh(hessian / sizes / sizes[:, None]).min(initial=1))
 
 
-def _start(evaluate: Evaluator, point: Point, second: bool) -> _Start:
-    at = evaluate.problem.coordinates.coefficients(point)
-    evaluation = evaluate(at.beta, second)
-    return _Start(evaluation.loss + evaluate.problem.penalty_at(at), point, evaluation)
-
-
-def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> _Run:
+def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> Run:
     dataset, problem = evaluate.dataset, evaluate.problem
     design, coordinates = problem.design, problem.coordinates
     y = sample.y.astype(float) if len(sample.y) and not problem.loss.likelihood else np.zeros(1)
@@ -116,25 +73,27 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> _Run
     hessian, expected, stretches = None, math.inf, []
     if theta0 is None:
         on_sample = replace(evaluate, dataset=dataset.of(sample)) if len(sample.X) else evaluate
-        guesses = [_start(on_sample, coordinates.point(beta), False) for beta in _guesses(problem)]
+        guesses = [
+            evaluated(on_sample, coordinates.point(beta), False) for beta in _guesses(problem)
+        ]
         if guesses := [guess for guess in guesses if guess.evaluation.finite]:
             expected, point, _ = min(guesses, key=lambda guess: guess.cost)
             points = [point, *points]
         if guesses and not problem.loss.likelihood:
-            stretches = continuation.stretches(_start(on_sample, point, True).evaluation.sums)
+            stretches = continuation.stretches(evaluated(on_sample, point, True).evaluation.sums)
         if stretches:
             points = [
                 continuation.follow(partial(_stage, evaluate, unit), point, stretches),
                 *points,
             ]
         elif guesses and len(sample.X) >= USEFUL_ROWS:
-            run = _descend(on_sample, _start(on_sample, point, True), unit, SAMPLE_TOL)
+            run = descend(on_sample, evaluated(on_sample, point, True), unit, SAMPLE_TOL)
             if run.error < math.inf:
                 points, hessian = [run.points[-1], *points], run.evaluation.hessian
 
     best = None
     for point in points:  # a row outside the sample may make its fit a poor start
-        start = _start(evaluate, point, hessian is None)
+        start = evaluated(evaluate, point, hessian is None)
         if start.evaluation.sums.outside or not start.evaluation.finite:
             survey_all(dataset, problem.loss)
         elif best is None or start.cost < best.cost:
@@ -144,9 +103,9 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> _Run
     if best is None:
         raise _not_finite(evaluate, coordinates.coefficients(points[-1]).beta)
     if hessian is None or (rows := best.evaluation.sums.rows) < MANY_ROWS:
-        run = _descend(evaluate, best, unit, TOL, hessian)
+        run = descend(evaluate, best, unit, TOL, hessian)
     else:  # rows that must be read again cost more than a Hessian does
-        run = _descend(evaluate, best, unit, MANY_ROWS_TOL, hessian, rows <= dataset.rows_at_hand)
+        run = descend(evaluate, best, unit, MANY_ROWS_TOL, hessian, rows <= dataset.rows_at_hand)
     if run.error > CONVERGED and (problem.loss.delta or stretches) and not problem.penalty.applies:
         distance = continuation.distance_to_flat_minimum(run.evaluation)
         return run._replace(error=distance / max(float(np.linalg.norm(run.points[-1].z[1:])), unit))
@@ -155,8 +114,8 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> _Run
 
 def _stage(evaluate: Evaluator, unit: float, stretch: float, point: Point) -> Point:
     evaluate = replace(evaluate, stretch=stretch)
-    start = _start(evaluate, point, True)
-    return _descend(evaluate, start, unit, TOL).points[-1] if start.evaluation.finite else point
+    start = evaluated(evaluate, point, True)
+    return descend(evaluate, start, unit, TOL).points[-1] if start.evaluation.finite else point
 
 
 def _guesses(problem: Problem) -> list[Floats]:
@@ -168,78 +127,6 @@ def _guesses(problem: Problem) -> list[Floats]:
     if not problem.loss.likelihood:
         betas.append(whitener @ (whitener.T @ cross))
     return betas
-
-
-def _descend(
-    evaluate: Evaluator,
-    start: _Start,
-    unit: float,
-    tol: float,
-    hessian: Floats | None = None,
-    estimates: bool = False,
-) -> _Run:
-    """`hessian` is an estimate, which serves if the start has none."""
-    coordinates, kept, latest = evaluate.problem.coordinates, start.evaluation, start.evaluation
-    penalty, into = coordinates.penalty, coordinates.z.T
-
-    def turned(hessian: Floats | None) -> Floats:
-        if hessian is None:
-            return np.zeros((len(into), len(into)))
-        return hessian if penalty.l2 is None else into @ hessian @ into.T
-
-    def model(found: Evaluation) -> QuadraticModel:
-        return QuadraticModel._make([found.loss, into @ found.gradient, turned(found.hessian)])
-
-    def on_rows(point: Point, second: jax.Array) -> QuadraticModel:
-        nonlocal latest
-        latest = evaluate(coordinates.coefficients(point).beta, bool(second))
-        return model(latest)
-
-    settings = Settings(coordinates.preconditioner, penalty, unit, tol, penalty.applies, estimates)
-    newton = _HostNewton(on_rows, settings)
-    state = newton.init(start.point, None if hessian is None else turned(hessian))
-    state = newton.advance(state, model(start.evaluation))
-    points, costs = [start.point], [start.cost]
-    for count, after in enumerate(solver.iterate(newton, state, STEP_LIMIT), 1):
-        if after.model.value == latest.loss:
-            kept = latest
-        if after.steps - (after.status == solver.CONVERGED) > state.steps:
-            points.append(state.trial)
-            costs.append(latest.loss + float(penalty.value(state.trial.theta)))
-        state = after
-        due = state.slow and count >= FIRST_SEPARATION_TEST and count % SEPARATION_TEST_EVERY == 0
-        if due and (separating := _separating(evaluate, state)) is not None:
-            return _Run(points, costs, kept, math.inf, separating)
-    if state.status == solver.CONVERGED:
-        points, costs = [*points, state.point], [*costs, float(state.cost)]
-    return _Run(points, costs, kept, float(state.error), None)
-
-
-def _separating(evaluate: Evaluator, state: NewtonState) -> Floats | None:
-    """θ or its step, if J falls for ever along it. A penalty leaves only the intercept free."""
-    problem = evaluate.problem
-    if not problem.loss.likelihood:
-        return None
-    here, there = (problem.coordinates.coefficients(at).beta for at in (state.point, state.trial))
-    directions = np.hstack([rounded(here), rounded(there + -here)])
-    if problem.penalty.applies:
-        directions[1:] = 0
-    found = directions[:, evaluate.separates(directions)]
-    return found[:, :1] if found.size else None
-
-
-def _separation(evaluate: Evaluator, direction: Floats) -> str:
-    problem = evaluate.problem
-    names = problem.design.terms.names(evaluate.dataset.source.names)
-    sizes = abs(direction[:, 0]) * np.linalg.norm(problem.whitening.factor, axis=0)
-    leading = [j for j in np.argsort(-sizes)[:4] if j and sizes[j] > NAMED_SHARE * sizes.max()]
-    if not leading:
-        return f"the {problem.loss.name} cost has no minimum: every y is the same"
-    return (
-        f"the {problem.loss.name} cost has no minimum: the data is separable by "
-        f"{', '.join(repr(names[j]) for j in leading)}, so θ would grow for ever. Add a penalty "
-        "such as l2=1e-4"
-    )
 
 
 def _not_finite(evaluate: Evaluator, beta: Precise) -> DataError:
@@ -261,7 +148,7 @@ def _not_finite(evaluate: Evaluator, beta: Precise) -> DataError:
     return DataError("the loss is NaN or infinite at the start: check it, or give another theta0")
 
 
-def _minimum(evaluate: Evaluator, run: _Run, theta0: Floats | None) -> Minimum:
+def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
     problem = replace(evaluate.problem, dataset=evaluate.dataset)
     loss, scale = problem.loss, problem.design.weight_scale
     iterates = [evaluate.problem.coordinates.coefficients(point) for point in run.points]
@@ -300,6 +187,6 @@ def _minimum(evaluate: Evaluator, run: _Run, theta0: Floats | None) -> Minimum:
         last.hessian,
         np.sqrt([variance]),
         statistics,
-        None if run.separating is None else _separation(evaluate, run.separating),
+        None if run.separating is None else separation(evaluate, run.separating),
         sums,
     )

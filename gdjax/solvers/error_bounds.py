@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Floats
+from gdjax.arrays import EPS, Array, Floats
 from gdjax.linalg.double_double import MAX_SLICES, rounded, roundoff
 from gdjax.solvers.coordinates import Coefficients
 from gdjax.solvers.gram import Gram
@@ -45,7 +45,7 @@ class ErrorBounds:
         return Errors(self._response(gradient), np.sqrt((gradient * beta).sum(axis=0)) + own)
 
     def of_pass(
-        self, at: Coefficients, residual: Floats, slices: int, block_squares: Floats | float = 0
+        self, at: Coefficients, residual: Floats, slices: int, block_squares: Array | float = 0
     ) -> Errors:
         """What a residual pass leaves. `block_squares` is Σ(each block's gradient)²."""
         gram, unit, spread = self.gram, roundoff(slices), np.sqrt(residual)

@@ -26,14 +26,14 @@ OFF_CENTRE, HIGH_DEGREE, OFF_CENTRE_IF_HIGH = 0.9999, 8, 0.3
 class GramSums(NamedTuple):
     """Weighted sums over some rows. Sums over any rows in one design may be added."""
 
-    terms: Any  # of their products, without the constant: (p − 1, p − 1)
-    term_totals: Any
-    weight: Any
-    cross: Any  # of the terms times the targets
-    target_totals: Any
-    targets: Any  # of their squares
-    rows: Any
-    log_weight: Any
+    terms: Array  # of their products, without the constant: (p − 1, p − 1)
+    term_totals: Array
+    weight: Array
+    cross: Array  # of the terms times the targets
+    target_totals: Array
+    targets: Array  # of their squares
+    rows: Array | int
+    log_weight: Array | float
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ class Gram:
         weight = float(sums.weight)
         square = bordered(sums.terms, sums.term_totals, weight) / weight
         cross = np.concatenate([sums.target_totals[None], sums.cross]) / weight
+        targets = np.asarray(sums.targets) / weight
         sizes = weight, int(sums.rows), float(sums.log_weight)
-        return Gram(design, square, cross, sums.targets / weight, *sizes, roundoff, drift)
+        return Gram(design, square, cross, targets, *sizes, roundoff, drift)
 
     @cached_property
     def norms(self) -> Floats:
@@ -128,7 +129,7 @@ def gram_of_block(block: Block, design: Design) -> GramSums:
     block = design.weighed(block)
     terms, targets = design.expand(block.X), design.targets.apply(block.y, exact=False)
     root, xp = root_weights(block), namespace(terms)
-    rows: Any = len(root)
+    rows: Array | int = len(root)
     log_weight = 0.0
     if block.weights is not None:
         terms, targets = terms * root[None], targets * root[None]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -129,8 +129,8 @@ def least_squares(problem: Problem, theta0: Floats | None = None) -> LeastSquare
 
 class ResidualSums(NamedTuple):
     downhill: Precise  # AᵀWr, (p, k): −J′ in extended precision, and so not from autodiff
-    downhill_squares: Any  # of each block's share, which shows whether residuals are only noise
-    squares: Any  # Σwr², (k,)
+    downhill_squares: Array  # of each block's share, which shows whether residuals are only noise
+    squares: Array  # Σwr², (k,)
 
 
 def residuals(block: Block, design: Design, beta: Precise, slices: int) -> tuple[Precise, Precise]:

@@ -1,12 +1,12 @@
 """Descent on a compressed table: a few rows with the same squared cost as all the real ones."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from gdjax.arrays import Floats
+from gdjax.arrays import Array, Floats
 from gdjax.core import solver
 from gdjax.core.objective import Penalty, cost
 from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
@@ -30,7 +30,7 @@ class Table(NamedTuple):
         """For orthonormal columns X. Each array may have a first axis of separate tables."""
         *batch, _, r = X.shape
 
-        def empty(*shape: int) -> Any:
+        def empty(*shape: int) -> Floats:
             return np.zeros((*batch, *shape))
 
         start = Point(empty(r, y.shape[-1]) if z is None else z, empty(0, y.shape[-1]))
@@ -70,7 +70,7 @@ def _descend(table: Table) -> tuple[jax.Array, jax.Array, jax.Array]:
 _descend_each = jax.jit(jax.vmap(_descend))
 
 
-def _padded(array: Any, axes: tuple[int, ...] = (-2, -1)) -> Floats:
+def _padded(array: Array, axes: tuple[int, ...] = (-2, -1)) -> Floats:
     shape = list(array.shape)
     for axis in axes:
         shape[axis] = ROUND_TO * max(1, math.ceil(shape[axis] / ROUND_TO))

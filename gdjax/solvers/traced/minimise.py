@@ -16,12 +16,12 @@ from gdjax.core.newton import Newton, QuadraticModel, Settings
 from gdjax.core.objective import Penalty, objective
 from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
 from gdjax.design.design import Design
-from gdjax.solvers.any_loss import MANY_ROWS_TOL
 from gdjax.solvers.least_squares import MAX_REFINEMENTS
 from gdjax.solvers.traced.rows import Rows, Whitener
 from gdjax.solvers.traced.whiten import Whitening, whiten
 
 SQUARED_TOL = 1e-12  # in z; θ's smaller entries then keep about 9 digits
+SMOOTH_TOL = 1e-7  # the length of a last step whose square is about the rounding of θ
 LEAST_LOSS = 1e-2  # the share of the loss at the start below which the table has too few digits
 MOST_ROUNDINGS = 1e4  # in the whitening, for a Hessian to be summed before it is whitened
 
@@ -184,7 +184,7 @@ def _any_loss(
         if rows.loss.likelihood and rows.design.intercept:
             bounded &= rows.any_y(lambda y: y > low) & rows.any_y(lambda y: y < high)
     if tol is None:  # a smooth loss's last step squares the error, where a kink's may not
-        tol = max(eps**0.5 / 2, MANY_ROWS_TOL if rows.loss.likelihood else 0)
+        tol = max(eps**0.5 / 2, SMOOTH_TOL if rows.loss.likelihood else 0)
     goal = jnp.asarray(tol, unit.dtype)
     method = Newton(
         evaluate, Settings(preconditioner, penalty, unit, goal, bounded, jnp.bool(False))

@@ -3,21 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import block_diag
+from jax.typing import DTypeLike
 
-from gdjax.arrays import matmul
+from gdjax.arrays import Tree, matmul
 from gdjax.core.losses import Loss, squared
 from gdjax.core.matrices import diagonal
 from gdjax.core.newton import QuadraticModel
 from gdjax.core.objective import total_loss
 from gdjax.core.solver import any_in_batch
 from gdjax.data.block import Block
+from gdjax.data.sums import Sums
 from gdjax.design.design import STATIC, Design, Shift
 from gdjax.linalg.double_double import power_of_two
 from gdjax.solvers.problem import Specification
@@ -45,7 +47,7 @@ class Rows:
     loss: Loss = field(metadata=STATIC)
 
     @staticmethod
-    def of(block: Block, wanted: Specification, dtype: Any) -> "Rows":
+    def of(block: Block, wanted: Specification, dtype: DTypeLike) -> "Rows":
         """Choose the design. The minimiser does not depend on it, so it has no derivative."""
         terms, loss, fixed = wanted.terms, wanted.loss, lax.stop_gradient(block)
         n, width = block.X.shape[1], block.X.shape[1] + block.y.shape[1]
@@ -65,14 +67,14 @@ class Rows:
         design = Design(terms, wanted.intercept, inputs, targets, weight)
         return Rows(block, design, centre[:n], centre[n:], spread[n:], loss)
 
-    def _mean(self, work: Any, *args: Any) -> Any:
+    def _mean(self, work: Callable[..., tuple[Sums, Array]], *args: Tree) -> Sums:
         width = self.design.terms.count + self.block.y.shape[1]
         sums, weight = sum_rows(work, self.block, width, self.design, *args)
-        return jax.tree.map(lambda total: total / weight, sums)
+        means: Sums = jax.tree.map(lambda total: total / weight, sums)
+        return means
 
     def mean_loss(self, beta: Array) -> Array:
-        mean: Array = self._mean(partial(_loss, loss=self.loss), beta)
-        return mean
+        return self._mean(partial(_loss, loss=self.loss), beta)
 
     def known_loss(self, beta: Array, value: Array) -> Array:
         """`mean_loss` where its value is known, so that only a derivative needs a pass."""
@@ -80,18 +82,15 @@ class Rows:
         return known
 
     def value_and_gradient(self, beta: Array) -> tuple[Array, Array]:
-        value, gradient = self._mean(partial(_value_and_gradient, loss=self.loss), beta)
-        return value, gradient
+        return self._mean(partial(_value_and_gradient, loss=self.loss), beta)
 
     def model(self, beta: Array, whitener: Whitener) -> QuadraticModel:
         """The mean loss near β: in the design's coordinates, unless the whitener applies."""
-        model: QuadraticModel = self._mean(partial(_model, loss=self.loss), beta, whitener)
-        return model
+        return self._mean(partial(_model, loss=self.loss), beta, whitener)
 
     def squares(self, whitener: Whitener | None = None) -> QuadraticModel:
         """The squared loss near β = 0, whose Hessian is the Gram matrix."""
-        model: QuadraticModel = self._mean(_squares, whitener)
-        return model
+        return self._mean(_squares, whitener)
 
     def any_y(self, test: Callable[[Array], Array]) -> Array:
         """Whether the y of any row that counts passes a test. This reads only y and the weights."""
@@ -118,12 +117,12 @@ def _known_loss(rows: Rows, beta: Array, value: Array) -> Array:
 
 
 @_known_loss.defjvp
-def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
     loss, change = jax.jvp(Rows.mean_loss, primals[:2], tangents[:2])
     return loss, change
 
 
-def _mean_and_size(block: Block, dtype: Any) -> tuple[Array, Array]:
+def _mean_and_size(block: Block, dtype: DTypeLike) -> tuple[Array, Array]:
     """Of unweighted X and y. XLA reduces a whole array fastest, and copies none of it."""
     y_mean = jnp.mean(block.y, axis=0, dtype=dtype)
     mean = jnp.append(jnp.mean(block.X, axis=0, dtype=dtype), y_mean)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,7 @@ from jax.typing import ArrayLike
 
 from gdjax.arrays import Tree
 from gdjax.data.block import Block
-
-Sums = TypeVar("Sums")
+from gdjax.data.sums import Sums
 
 CPU_CELLS = 2**17  # of work space, which then stays in a core's cache
 ACCELERATOR_CELLS = 2**24  # enough to hide the launch of a kernel
@@ -58,7 +56,7 @@ def _height(rows: Block, width: int) -> int:
 
 
 def _in_blocks(
-    work: Callable[..., Tree], width: int, rows: Block, args: Tree, scanned: Any
+    work: Callable[..., Tree], width: int, rows: Block, args: Tree, scanned: Block
 ) -> Tree:
     """One loop. Slicing a part copies nothing, but a derivative in it is cheap only if scanned."""
     m = len(rows.X)

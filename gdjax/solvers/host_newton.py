@@ -1,0 +1,127 @@
+"""Python drives Newton's step, with a pass over the rows for each, and watches for separation."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax.arrays import Floats
+from gdjax.core import solver
+from gdjax.core.newton import STEP_LIMIT, Newton, NewtonState, QuadraticModel, Settings
+from gdjax.core.preconditioned import Point
+from gdjax.data.devices import float64_on
+from gdjax.linalg.double_double import rounded
+from gdjax.solvers.evaluate import Evaluation, Evaluator
+
+FIRST_SEPARATION_TEST, SEPARATION_TEST_EVERY = 6, 3  # in steps, while progress is slow
+NAMED_SHARE = 1e-6  # of the largest term, for a term to be blamed for separation
+
+
+class _HostNewton(Newton):
+    """Only the compiled part of a step runs in float64 mode, and never the user's own reader."""
+
+    def init(self, point: Point, hessian: Any = None) -> NewtonState:
+        with float64_on():
+            return _on_host(super().init(point, hessian))
+
+    def advance(self, state: NewtonState, found: QuadraticModel) -> NewtonState:
+        with float64_on():
+            return _on_host(super().advance(state, found))
+
+
+def _on_host(state: NewtonState) -> NewtonState:
+    fetched: NewtonState = jax.tree.map(np.asarray, state)
+    return fetched
+
+
+class Start(NamedTuple):
+    cost: float
+    point: Point
+    evaluation: Evaluation
+
+
+class Run(NamedTuple):
+    points: list[Point]
+    costs: list[float]
+    evaluation: Evaluation  # of the last point that was evaluated and kept
+    error: float
+    separating: Floats | None  # a β along which the cost falls for ever
+
+
+def evaluated(evaluate: Evaluator, point: Point, second: bool) -> Start:
+    at = evaluate.problem.coordinates.coefficients(point)
+    evaluation = evaluate(at.beta, second)
+    return Start(evaluation.loss + evaluate.problem.penalty_at(at), point, evaluation)
+
+
+def descend(
+    evaluate: Evaluator,
+    start: Start,
+    unit: float,
+    tol: float,
+    hessian: Floats | None = None,
+    estimates: bool = False,
+) -> Run:
+    """`hessian` is an estimate, which serves if the start has none."""
+    coordinates, kept, latest = evaluate.problem.coordinates, start.evaluation, start.evaluation
+    penalty, into = coordinates.penalty, coordinates.z.T
+
+    def turned(hessian: Floats | None) -> Floats:
+        if hessian is None:
+            return np.zeros((len(into), len(into)))
+        return hessian if penalty.l2 is None else into @ hessian @ into.T
+
+    def model(found: Evaluation) -> QuadraticModel:
+        return QuadraticModel._make([found.loss, into @ found.gradient, turned(found.hessian)])
+
+    def on_rows(point: Point, second: jax.Array) -> QuadraticModel:
+        nonlocal latest
+        latest = evaluate(coordinates.coefficients(point).beta, bool(second))
+        return model(latest)
+
+    settings = Settings(coordinates.preconditioner, penalty, unit, tol, penalty.applies, estimates)
+    newton = _HostNewton(on_rows, settings)
+    state = newton.init(start.point, None if hessian is None else turned(hessian))
+    state = newton.advance(state, model(start.evaluation))
+    points, costs = [start.point], [start.cost]
+    for count, after in enumerate(solver.iterate(newton, state, STEP_LIMIT), 1):
+        if after.model.value == latest.loss:
+            kept = latest
+        if after.steps - (after.status == solver.CONVERGED) > state.steps:
+            points.append(state.trial)
+            costs.append(latest.loss + float(penalty.value(state.trial.theta)))
+        state = after
+        due = state.slow and count >= FIRST_SEPARATION_TEST and count % SEPARATION_TEST_EVERY == 0
+        if due and (separating := _separating(evaluate, state)) is not None:
+            return Run(points, costs, kept, math.inf, separating)
+    if state.status == solver.CONVERGED:
+        points, costs = [*points, state.point], [*costs, float(state.cost)]
+    return Run(points, costs, kept, float(state.error), None)
+
+
+def _separating(evaluate: Evaluator, state: NewtonState) -> Floats | None:
+    """θ or its step, if J falls for ever along it. A penalty leaves only the intercept free."""
+    problem = evaluate.problem
+    if not problem.loss.likelihood:
+        return None
+    here, there = (problem.coordinates.coefficients(at).beta for at in (state.point, state.trial))
+    directions = np.hstack([rounded(here), rounded(there + -here)])
+    if problem.penalty.applies:
+        directions[1:] = 0
+    found = directions[:, evaluate.separates(directions)]
+    return found[:, :1] if found.size else None
+
+
+def separation(evaluate: Evaluator, direction: Floats) -> str:
+    problem = evaluate.problem
+    names = problem.design.terms.names(evaluate.dataset.source.names)
+    sizes = abs(direction[:, 0]) * np.linalg.norm(problem.whitening.factor, axis=0)
+    leading = [j for j in np.argsort(-sizes)[:4] if j and sizes[j] > NAMED_SHARE * sizes.max()]
+    if not leading:
+        return f"the {problem.loss.name} cost has no minimum: every y is the same"
+    return (
+        f"the {problem.loss.name} cost has no minimum: the data is separable by "
+        f"{', '.join(repr(names[j]) for j in leading)}, so θ would grow for ever. Add a penalty "
+        "such as l2=1e-4"
+    )
