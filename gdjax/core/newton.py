@@ -71,25 +71,18 @@ class Newton(NamedTuple):
     evaluate: Callable[[Point, Array], QuadraticModel]
     settings: Settings
 
-    def init(self, point: Point, hessian: Array | None = None) -> NewtonState:
-        """The first trial is the start itself. `hessian` is an estimate to begin with."""
-        state: NewtonState = _init(self.settings, point, hessian)
-        return state
+    def init(self, point: Point) -> NewtonState:
+        return first_state(self.settings, point)
 
     def step(self, state: NewtonState) -> NewtonState:
-        return self.advance(state, self.evaluate(state.trial, state.needs_hessian))
-
-    def advance(self, state: NewtonState, found: QuadraticModel) -> NewtonState:
-        """The rest of a step, once the trial has been evaluated."""
-        after: NewtonState = _advance(self.settings, state, found)
-        return after
+        return advance(self.settings, state, self.evaluate(state.trial, state.needs_hessian))
 
     def terminate(self, state: NewtonState) -> Array:
         return state.status
 
 
-@jax.jit
-def _init(settings: Settings, point: Point, hessian: Array | None) -> NewtonState:
+def first_state(settings: Settings, point: Point, hessian: Array | None = None) -> NewtonState:
+    """The first trial is the start itself. `hessian` is an estimate to begin with."""
     z, no = point.z, jnp.bool(False)
     unknown = jnp.array(jnp.inf, z.dtype)
     estimate = jnp.zeros((len(z), len(z)), z.dtype) if hessian is None else hessian
@@ -109,8 +102,8 @@ def _init(settings: Settings, point: Point, hessian: Array | None) -> NewtonStat
     )
 
 
-@jax.jit
-def _advance(settings: Settings, state: NewtonState, found: QuadraticModel) -> NewtonState:
+def advance(settings: Settings, state: NewtonState, found: QuadraticModel) -> NewtonState:
+    """The rest of a step, once the trial has been evaluated."""
     state, recheck = _accept_or_reject(settings, state, found)
     # A step that an estimated Hessian got wrong is tried again with the true one.
     again = state._replace(trial=state.point, needs_hessian=jnp.bool(True))

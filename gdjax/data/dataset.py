@@ -1,6 +1,7 @@
 """The one way to pass over rows: on threads, devices and hosts alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, reduce
 from itertools import chain
@@ -24,6 +25,7 @@ from gdjax.linalg.double_double import MOST_TERMS
 Result = TypeVar("Result")
 
 BLOCK_CELLS = 2**18  # work space that stays in a core's cache
+FEW_CELLS = 2**11  # BLAS gives so little work one thread by itself
 TASK_CELLS = 2**20  # enough work to hide the cost of handing it to a thread
 HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum accurately
 TPU_ROUNDOFF = 2.0**-44  # a pair of float32 holds 48 bits, and its arithmetic loses a few
@@ -162,7 +164,8 @@ class Dataset:
     ) -> Iterator[Result]:
         def run(rows: Block) -> Result:
             # Some builds of BLAS have a limit for each thread. Callers look for what is not finite.
-            with single_threaded_blas(), np.errstate(all="ignore"):
+            large = len(rows.X) * self.width > FEW_CELLS
+            with single_threaded_blas() if large else nullcontext(), np.errstate(all="ignore"):
                 return task(rows.pieces(height))
 
         keep_heap()

@@ -1,17 +1,25 @@
 """Python drives Newton's step, with a pass over the rows for each, and watches for separation."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from gdjax.arrays import Floats
 from gdjax.core import solver
-from gdjax.core.newton import STEP_LIMIT, Newton, NewtonState, QuadraticModel, Settings
+from gdjax.core.newton import (
+    STEP_LIMIT,
+    Newton,
+    NewtonState,
+    QuadraticModel,
+    Settings,
+    advance,
+    first_state,
+)
 from gdjax.core.preconditioned import Point
-from gdjax.data.devices import float64_on
 from gdjax.linalg.double_double import rounded
+from gdjax.solvers.compiled import on_host
 from gdjax.solvers.evaluate import Evaluation, Evaluator
 
 FIRST_SEPARATION_TEST, SEPARATION_TEST_EVERY = 6, 3  # in steps, while progress is slow
@@ -19,20 +27,11 @@ NAMED_SHARE = 1e-6  # of the largest term, for a term to be blamed for separatio
 
 
 class _HostNewton(Newton):
-    """Only the compiled part of a step runs in float64 mode, and never the user's own reader."""
+    """The pass is made from Python, and the rest of the step is compiled."""
 
-    def init(self, point: Point, hessian: Any = None) -> NewtonState:
-        with float64_on():
-            return _on_host(super().init(point, hessian))
-
-    def advance(self, state: NewtonState, found: QuadraticModel) -> NewtonState:
-        with float64_on():
-            return _on_host(super().advance(state, found))
-
-
-def _on_host(state: NewtonState) -> NewtonState:
-    fetched: NewtonState = jax.tree.map(np.asarray, state)
-    return fetched
+    def step(self, state: NewtonState) -> NewtonState:
+        found = self.evaluate(state.trial, state.needs_hessian)
+        return on_host(advance, len(state.point.theta), self.settings, state, found)
 
 
 class Start(NamedTuple):
@@ -82,8 +81,9 @@ def descend(
 
     settings = Settings(coordinates.preconditioner, penalty, unit, tol, penalty.applies, estimates)
     newton = _HostNewton(on_rows, settings)
-    state = newton.init(start.point, None if hessian is None else turned(hessian))
-    state = newton.advance(state, model(start.evaluation))
+    terms, estimate = len(start.point.theta), None if hessian is None else turned(hessian)
+    state = on_host(first_state, terms, settings, start.point, estimate)
+    state = on_host(advance, terms, settings, state, model(start.evaluation))
     points, costs = [start.point], [start.cost]
     for count, after in enumerate(solver.iterate(newton, state, STEP_LIMIT), 1):
         if after.model.value == latest.loss:

@@ -10,7 +10,7 @@ from gdjax.arrays import Array, Floats
 from gdjax.core import solver
 from gdjax.core.objective import Penalty, cost
 from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
-from gdjax.data.devices import float64_on
+from gdjax.solvers.compiled import on_host
 
 STEPS = 2  # the first arrives, and the second removes its rounding
 ROUND_TO = 16  # tables are padded with zeros to a multiple of this, so that few shapes are compiled
@@ -48,15 +48,13 @@ class Table(NamedTuple):
             jax.tree.map(_padded, preconditioner),
             penalty._replace(metric=_padded(penalty.metric, rows)),
         )
-        with float64_on():
-            found = (_descend if X.ndim == 2 else _descend_each)(padded)
-            z, theta, certain = map(np.asarray, found)
+        terms = math.prod(padded.X.shape[:-2]) * padded.X.shape[-1]
+        z, theta, certain = on_host(_descend if X.ndim == 2 else _descend_each, terms, padded)
         z, theta = z[..., : X.shape[-1], :], theta[..., : start.theta.shape[-2], :]
         points = [Point(z[..., i, :, :], theta[..., i, :, :]) for i in range(STEPS)]
         return points, bool(certain.all())
 
 
-@jax.jit
 def _descend(table: Table) -> tuple[jax.Array, jax.Array, jax.Array]:
     def evaluate(state: DescentState) -> tuple[jax.Array, jax.Array]:
         value, gradient = jax.value_and_grad(cost)(state.point.z, table.X, table.y)
@@ -67,7 +65,7 @@ def _descend(table: Table) -> tuple[jax.Array, jax.Array, jax.Array]:
     return states.point.z, states.point.theta, states.certain[-1]
 
 
-_descend_each = jax.jit(jax.vmap(_descend))
+_descend_each = jax.vmap(_descend)
 
 
 def _padded(array: Array, axes: tuple[int, ...] = (-2, -1)) -> Floats:
