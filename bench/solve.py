@@ -48,7 +48,6 @@ def by_bfgs(A, y):
     def cost(theta, _):
         return jnp.mean(jnp.logaddexp(0, A @ theta) - y * (A @ theta))
 
-    # The loosest power of ten at which its answers are right to 1e-6.
     solver = optimistix.BFGS(rtol=1e-6, atol=1e-6)
     return optimistix.minimise(cost, solver, jnp.zeros(A.shape[1]), throw=False).value
 
