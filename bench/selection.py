@@ -50,7 +50,7 @@ def compared(rows: str, timings: dict[str, Timing], rtol: float) -> list[str]:
     assert_allclose(ours.result, peer.result, rtol=rtol)
     times = [duration(seconds) for seconds in (ours.first, ours.warm, peer.warm)]
     difference = abs(ours.result / peer.result - 1).max()
-    return [rows, *times, f"{peer.warm / ours.warm:.0f}×", f"{difference:.0e}"]
+    return [rows, *times, f"{peer.warm / ours.warm:.1f}×", f"{difference:.0e}"]
 
 
 def selections() -> Iterator[list[str]]:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from gdjax.arrays import Tree
 from gdjax.core.gradient_descent import BLOCK, GradientDescent, State, check_interval
-from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING, any_in_batch
+from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING, any_in_batch, choose
 
 SAME_COST = 16  # ε: two compilations of one cost may sum in different orders
 
@@ -72,7 +72,7 @@ def advance(
         length = 1 if solver.until else jnp.minimum(to_check, count - done)
         new = block(state._replace(steps=steps), path, length, 1 if solver.until else BLOCK)
         # Members that have stopped wait unchanged for the others.
-        state = _choose(solver.terminate(state) == RUNNING, new.state, state)
+        state = choose(solver.terminate(state) == RUNNING, new.state, state)
         if size:
             costs = lax.dynamic_update_slice(costs, new.costs[1:], (done + 1,))
         return done + length, Stretch(state, costs, new.path)
@@ -107,7 +107,7 @@ def restart(solver: GradientDescent, old: State) -> State:
         (old.cost, old.grad),
         (new.cost, new.grad),
     )
-    kept = _choose(same, old._replace(cost=cost, grad=grad), new)
+    kept = choose(same, old._replace(cost=cost, grad=grad), new)
     return kept._replace(status=jnp.where(old.status == DIVERGED, old.status, new.status))
 
 
@@ -130,8 +130,3 @@ def _blank(first: Array, size: int) -> Array:
 def _put(rows: Array, row: Array, index: Array) -> Array:
     new: Array = lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
     return new
-
-
-def _choose(flag: Array, chosen: State, otherwise: State) -> State:
-    state: State = jax.tree.map(lambda a, b: lax.select(flag, a, b), chosen, otherwise)
-    return state

@@ -59,10 +59,10 @@ def is_minimum(point: Point, ended: Array, lowest: Array) -> tuple[Array, Array]
         # A line that is level for far longer one way than the other is the tail of a slope.
         short, long = lengths.reshape(2, -1).min(axis=0), lengths.reshape(2, -1).max(axis=0)
         is_tail = jnp.any((long > 1) & (long > STRIDE**2 * short))
-        # So is a J that has rounded to 0, and stays there further along the way travelled.
+        # So is a J that has rounded to 0, and stays there further along a long way travelled.
         travel = point.theta - point.first_theta
         ahead = point.objective(point.theta + travel / STRIDE**2)
-        is_tail |= (point.cost == 0) & (ahead == 0) & travel.any()
+        is_tail |= (point.cost == 0) & (ahead == 0) & (largest(travel) > largest(point.theta) / 2)
         # A line may also pass nearer to a minimum that is within reach, which proves nothing.
         near = jnp.all(abs(newton) <= reach)
         falls = costs.min() < point.cost - jnp.where(near, abs(jnp.sum(point.grad * newton)), 0)
