@@ -158,8 +158,9 @@ def test_only_rows_that_count_can_spoil_a_fit():
     X, y, _ = problem()
     X[0], weights = np.nan, np.ones((4, 200))
     weights[:, :2] = [[0, 1], [1, 1], [0, -1], [0, np.nan]]
-    found = jax.vmap(lambda w: gdjax.solve(X, y, weights=w))(np.r_[weights, 0 * weights[:1]])
-    assert list(found.status) == ["converged"] + ["diverged"] * 4
+    weights = np.r_[weights, 0 * weights[:1], -weights[:1]]
+    found = jax.vmap(lambda w: gdjax.solve(X, y, weights=w))(weights)
+    assert list(found.status) == ["converged"] + ["diverged"] * 5
     assert_allclose(found.theta[0], by_qr(X[1:], y[1:]), atol=1e-4)
 
 

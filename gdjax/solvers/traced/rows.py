@@ -141,8 +141,8 @@ def _weights(block: Block, new: Array | None, scale: Array) -> Array | None:
     """Each row's weight, 0 if it has been counted before, and NaN if it is negative."""
     if block.weights is None:
         return None if new is None else new.astype(scale.dtype)
-    weights = jnp.asarray(block.weights, scale.dtype) / scale
-    weights = jnp.where(weights < 0, jnp.nan, weights)
+    weights = jnp.asarray(block.weights, scale.dtype)
+    weights = jnp.where(weights < 0, jnp.nan, weights / scale)
     return weights if new is None else jnp.where(new, weights, 0)
 
 
