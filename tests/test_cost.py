@@ -56,6 +56,13 @@ def test_a_weight_counts_as_repeated_rows():
     assert gdjax.cost(np.ones(2), X, Y, weights) == pytest.approx(float(repeated), rel=1e-14)
 
 
+def test_a_loss_may_be_named():
+    expected = np.mean(np.exp(X @ BEST) - Y * (X @ BEST))
+    assert gdjax.cost(BEST, X, Y, loss="poisson") == pytest.approx(expected, rel=1e-14)
+    with pytest.raises(gdjax.DataError, match=r"unknown loss.*poisson"):
+        gdjax.cost(BEST, X, Y, loss="poison")
+
+
 def test_float32_stays_float32():
     arrays = [np.float32(a) for a in (BEST, X, Y)]
     assert gdjax.cost(*arrays).dtype == gdjax.gradient(*arrays).dtype == np.float32

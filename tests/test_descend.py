@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gdjax import DataError, DivergenceError, cost, descend
+from gdjax import DataError, DivergenceError, cost, descend, gradient
 from gdjax.core import drivers, solver
 from gdjax.core.descent import run
 from gdjax.core.gradient_descent import GradientDescent
@@ -64,6 +64,14 @@ def test_dtype_and_device_are_kept(options):
     assert result.converged
     assert (result.theta.dtype, result.theta.devices()) == (np.float32, {device})
     assert_allclose(result.theta, BEST, rtol=1e-5)
+
+
+def test_numpy_inputs_pass_the_transfer_guard():
+    with jax.transfer_guard("disallow"):
+        theta = descend(cost, ZERO, X, Y, learning_rate=0.05, steps=3).theta
+        slope = gradient(ZERO, X, Y)
+    assert_allclose(theta, iterate(0.05, 3))
+    assert_allclose(slope, -HESSIAN @ BEST)
 
 
 def test_one_array_serves_both_precisions():
@@ -220,6 +228,8 @@ def test_prox_follows_each_update():
         ({"batch_size": 2, "key": 0.5}, "key"),
         ({"optimizer": "adam"}, "not both"),
         ({"optimizer": "adam", "learning_rate": None}, "optax.adam"),
+        ({"optimizer": abs}, "optax.adam with a learning_rate"),
+        ({"learning_rate": lambda step: jnp.ones(2)}, "schedule must return one real number"),
         ({"resume": ZERO}, "resume"),
     ],
 )

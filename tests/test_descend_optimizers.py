@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chisquare, kstest
 
-from gdjax import DataError, DivergenceError, cost, descend
+from gdjax import DataError, DivergenceError, cost, descend, fit, solve
 from tests.five_points import BEST, HESSIAN, ZERO, X, Y, cost_of, iterate
 
 ADAM, MOMENTUM, LBFGS = optax.adam(0.3), optax.sgd(0.1, momentum=0.95), optax.lbfgs()
@@ -37,6 +37,33 @@ def test_rising_costs_on_the_way_are_not_divergence(optimizer, theta0, y):
     assert np.sum(np.diff(result.costs) > 0) > 10
     assert result.converged
     assert_allclose(result.theta, BEST, rtol=0, atol=np.finfo(float).eps ** 0.5 * BEST.max())
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.sgd])
+def test_a_schedule_sets_the_rate_of_each_step(optimizer):
+    options = {"learning_rate": optax.exponential_decay(0.125, 1, 0.5), "optimizer": optimizer}
+    expected = ZERO
+    for k in range(6):
+        expected = iterate(0.125 * 0.5**k, 1, expected)
+    first = descend(cost, ZERO, X, Y, steps=2, **options)
+    assert_allclose(descend(cost, ZERO, X, Y, steps=4, resume=first, **options).theta, expected)
+    assert_allclose(fit(X[:, 1], Y, steps=6, **options).theta, expected)
+    if optimizer is None:
+        assert_allclose(solve(X[:, 1], Y, steps=6, **options).theta, expected)
+
+
+def test_an_optimizer_made_from_the_rate_compiles_once_for_all_rates():
+    traces = []
+
+    def counted(*arguments):
+        traces.append(None)
+        return cost(*arguments)
+
+    descend(counted, ZERO, X, Y, optimizer=optax.adam, learning_rate=0.1, steps=9)
+    traces.clear()
+    result = descend(counted, ZERO, X, Y, optimizer=optax.adam, learning_rate=0.3, steps=9)
+    assert not traces
+    assert_allclose(result.theta, descend(cost, ZERO, X, Y, optimizer=ADAM, steps=9).theta)
 
 
 def test_an_optimizer_can_diverge():
@@ -108,6 +135,17 @@ def test_batches_depend_only_on_the_key():
 def test_a_batch_of_every_row_is_plain_descent():
     result = descend(cost, ZERO, X, Y, learning_rate=0.05, steps=9, batch_size=8)
     assert_allclose(result.theta, iterate(0.05, 9), rtol=1e-12)
+
+
+def test_scalars_are_not_sliced():
+    def ridge(theta, l2, X, y, more):
+        return cost(theta, X, y) + (l2 + more["l2"]) / 2 * jnp.sum(theta**2)
+
+    options = {"learning_rate": 0.05, "steps": 9, "batch_size": 5}
+    result = descend(ridge, ZERO, 0.25, X, Y, {"l2": np.array(0.5)}, **options)
+    assert_allclose(result.theta, iterate(0.05, 9, l2=0.75), rtol=1e-12)
+    with pytest.raises(DataError, match="batch_size needs data arrays"):
+        descend(ridge, ZERO, 0.25, **options)
 
 
 def test_batches_need_equal_rows():

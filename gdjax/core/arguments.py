@@ -1,15 +1,20 @@
 """Checks on the arguments of a descent."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from gdjax.arrays import Tree
 from gdjax.errors import DataError
+
+Schedule: TypeAlias = Callable[[Any], Any]  # the rate after a number of steps
 
 MOST_STEPS = 2**31 - 2**8  # steps are counted in 32 bits
 
@@ -45,11 +50,45 @@ def real_number(name: str, value: Any, *, zero: bool = False) -> Any:
     return float(number)
 
 
+def hashable(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        hash(function)
+    except TypeError:  # it may have changed since the last call, so it is compiled afresh
+        return partial(function)
+    return function
+
+
+def rate(value: Any) -> Any:
+    """A learning rate: a number, or a schedule as a pytree, so that it can go where numbers do."""
+    if not callable(value):
+        return real_number("learning_rate", value)
+    first = jax.eval_shape(lambda: value(jnp.int32(0)))
+    if getattr(first, "shape", None) != () or jnp.iscomplexobj(first):
+        raise DataError(f"a learning_rate schedule must return one real number, not {first}")
+    return value if isinstance(value, Partial) else Partial(hashable(value))
+
+
+def is_transformation(optimizer: object) -> bool:
+    """Whether this is like `optax.adam(0.01)`, and not like `optax.adam`."""
+    return hasattr(optimizer, "init") and hasattr(optimizer, "update")
+
+
 def check_update(learning_rate: object, optimizer: object) -> None:
-    if optimizer is not None and learning_rate is not None:
-        raise DataError("give learning_rate or optimizer, not both: an optimizer has its own rate")
-    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise DataError(f"optimizer must be like optax.adam(0.01), not {optimizer!r:.80}")
+    """An optimizer has its own rate, or else is a function that is given `learning_rate`."""
+    if optimizer is None:
+        return
+    if learning_rate is not None:
+        if is_transformation(optimizer) or not callable(optimizer):
+            raise DataError(
+                "give a learning_rate or an optimizer with its own rate, not both. To set the rate "
+                "apart, pass the function itself, as in optimizer=optax.adam"
+            )
+        optimizer = optimizer(learning_rate)
+    if not is_transformation(optimizer):
+        raise DataError(
+            "optimizer must be like optax.adam(0.01), or like optax.adam with a learning_rate, "
+            f"not {optimizer!r:.80}"
+        )
 
 
 def arrays(name: str, tree: Tree) -> Tree:
@@ -80,7 +119,7 @@ def batch_rows(batch_size: Any, data: Tree) -> int | None:
     if size is None:
         return None
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(data)]
-    lengths = {shape[0] if shape else 0 for shape in shapes}
+    lengths = {shape[0] for shape in shapes if shape}
     if len(lengths) != 1 or 0 in lengths:
         raise DataError(
             f"batch_size needs data arrays with the same number of rows, not of shapes {shapes}"

@@ -1,7 +1,6 @@
 """Gradient descent on any scalar cost of any pytree."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 from gdjax.arrays import Array, Tree
 from gdjax.core import arguments, loop
+from gdjax.core.arguments import Schedule
 from gdjax.core.drivers import in_stretches, program_for, searches, whole
 from gdjax.core.gradient_descent import GradientDescent
 from gdjax.core.outcome import Descent, is_traced
@@ -20,11 +20,12 @@ __all__ = ["STEP_LIMIT", "Descent", "descend", "run"]
 STEP_LIMIT = 100_000
 
 
+@jax.transfer_guard("allow")
 def descend(
     cost: Callable[..., Any],
     theta0: Tree,
     *data: Tree,
-    learning_rate: float | Array | None = None,
+    learning_rate: float | Array | Schedule | None = None,
     steps: int | None = None,
     tol: float | Array | None = None,
     optimizer: Any = None,
@@ -37,13 +38,15 @@ def descend(
     """Minimise the pure function `cost(theta, *data)` by θ := θ − αJ′(θ), starting at `theta0`.
 
     Args:
-        learning_rate: α. With neither this nor an optimizer, a line search sets each step.
+        learning_rate: α, or an Optax schedule for it. With neither this nor an optimizer, a line
+            search sets each step.
         steps: alone, the exact number of steps, and the run can be differentiated. With `tol`,
             the most steps; the default limit is 100,000.
         tol: stop once a minimum is within this distance, relative to each parameter's size.
             The default is 1e-10 in float64 and about 1e-6 in float32.
-        optimizer: an Optax transformation to use in place of the plain update.
-        batch_size: rows of `data` for each step, reshuffled every epoch.
+        optimizer: an Optax transformation to use in place of the plain update, or a function
+            such as `optax.adam` that makes one from `learning_rate`.
+        batch_size: rows of `data` for each step, reshuffled every epoch. Scalars pass whole.
         key: a JAX key or an integer seed for the shuffles; 0 by default.
         record_every: keep θ and the full-data cost at every multiple of this many steps.
         resume: an earlier result to continue, in place of `theta0`. `steps` counts further steps.
@@ -78,7 +81,7 @@ def run(
     theta0: Tree,
     data: tuple[Tree, ...],
     *,
-    learning_rate: float | Array | None = None,
+    learning_rate: float | Array | Schedule | None = None,
     steps: int | None = None,
     tol: float | Array | None = None,
     optimizer: Any = None,
@@ -106,12 +109,12 @@ def run(
             stop the gradient of whatever goes in.
     """
     steps = arguments.whole_number("steps", steps, 0)
-    data = arguments.arrays("data", data)
+    data, learning_rate = arguments.arrays("data", data), arguments.rate(learning_rate)
     solver = GradientDescent(
         _hashable(cost),
         data,
         arguments.arrays("shared", shared),
-        arguments.real_number("learning_rate", learning_rate),
+        learning_rate,
         arguments.real_number("tol", tol, zero=True),
         _update_rule(optimizer, learning_rate),
         arguments.batch_rows(batch_size, data),
@@ -146,11 +149,7 @@ def run(
 def _hashable(cost: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(cost):
         raise DataError(f"cost must be a function of (theta, *data), not {cost!r:.80}")
-    try:
-        hash(cost)
-    except TypeError:  # it may have changed since the last call, so it is compiled afresh
-        return partial(cost)
-    return cost
+    return arguments.hashable(cost)
 
 
 def _update_rule(optimizer: Any, learning_rate: Any) -> Any:
@@ -201,7 +200,9 @@ def _failure(result: Descent, theta0: Tree, data: Tree, learning_rate: Any) -> E
         )
         if place or not result.steps:
             return DataError(f"the cost is {last}" + (f": {place}" if place else " at theta0"))
-    rate = "a smaller learning rate" if learning_rate is None else f"a rate below {learning_rate:g}"
+    rate = "a smaller learning rate"
+    if learning_rate is not None and not callable(learning_rate):
+        rate = f"a rate below {learning_rate:g}"
     return DivergenceError(
         f"descent diverged: J went from {first:.6g} to {last:.6g} by step {result.steps}; "
         f"try {rate}, and check that the cost has a minimum and a finite gradient"

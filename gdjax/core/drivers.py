@@ -103,7 +103,7 @@ def in_stretches(
             stretch = program(
                 loop.advance, solver, state, np.int32(count), size=size, record_every=every
             )
-            if solver.optimizer and is_traced(stretch):  # the optimizer closes over a traced value
+            if is_traced(stretch.state):  # an optimizer or a schedule closes over a traced value
                 return None
             state, done = stretch.state, steps
             steps, status = int(np.asarray(state.steps)), int(np.asarray(state.status))

@@ -10,6 +10,7 @@ from jax import Array
 
 from gdjax.arrays import Tree
 from gdjax.core import convergence, shuffle
+from gdjax.core.arguments import Schedule, is_transformation
 from gdjax.core.convergence import ConvergenceState
 from gdjax.core.optimality import only_if
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
@@ -42,9 +43,9 @@ class GradientDescent:
     cost: Callable[..., Array] = field(metadata=STATIC)
     data: tuple[Tree, ...] = ()
     shared: tuple[Tree, ...] = ()
-    learning_rate: float | Array | None = None
+    learning_rate: float | Array | Schedule | None = None  # see `arguments.rate`
     tol: float | Array | None = None
-    optimizer: Any = field(default=None, metadata=STATIC)  # an Optax transformation
+    optimizer: Any = field(default=None, metadata=STATIC)  # from Optax, or a function of the rate
     batch_size: int | None = field(default=None, metadata=STATIC)
     prox: Callable[..., Tree] | None = field(default=None, metadata=STATIC)
     until: Callable[..., Array] | None = field(default=None, metadata=STATIC)
@@ -54,7 +55,8 @@ class GradientDescent:
         """θ := θ − αJ′(θ), for all of θ at once."""
         if self.optimizer:
             return self._optax_update(state)
-        theta = jax.tree.map(lambda t, g: t - self.learning_rate * g, state.theta, state.grad)
+        rate = self._rate(state.steps)
+        theta = jax.tree.map(lambda t, g: t - _cast_like(rate, g) * g, state.theta, state.grad)
         return self._move(state, theta)
 
     def init(self, theta: Tree, key: Array | None = None) -> State:
@@ -63,7 +65,7 @@ class GradientDescent:
         return self.state_at(
             theta,
             jnp.int32(0),
-            self.optimizer.init(theta) if self.optimizer else None,
+            self._transformation.init(theta) if self.optimizer else None,
             None if key is None else shuffle.round_keys(key),
         )
 
@@ -76,7 +78,9 @@ class GradientDescent:
 
     def objective(self, theta: Tree, rows: Array | None = None) -> Array:
         """J(θ), on the given rows or on all."""
-        data = self.data if rows is None else jax.tree.map(lambda a: a[rows], self.data)
+        data = self.data
+        if rows is not None:
+            data = jax.tree.map(lambda a: a[rows] if jnp.ndim(a) else a, data)
         value = self.cost(theta, *data, *self.shared)
         is_number = isinstance(value, Array | float) and not jnp.shape(value)
         if not is_number or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
@@ -89,8 +93,8 @@ class GradientDescent:
     ) -> State:
         """The state of a run that starts from θ with this many steps behind it."""
         cost, grad = jax.value_and_grad(self.objective)(theta, self._batch(round_keys, steps))
-        plain_rate = None if self.optimizer or self.batch_size else self.learning_rate
-        memory = convergence.start(theta, cost, grad, plain_rate)
+        rate = None if self.optimizer or self.batch_size else self.learning_rate
+        memory = convergence.start(theta, cost, grad, None if callable(rate) else rate)
         status = jnp.where(jnp.isfinite(cost), RUNNING, DIVERGED).astype(jnp.int32)
         return State(theta, cost, grad, steps, optimizer_state, round_keys, memory, status)
 
@@ -132,7 +136,7 @@ class GradientDescent:
     def _move(self, state: State, theta: Tree) -> State:
         """Go to θ, or to its proximal point, and find J and J′ there."""
         if self.prox:
-            theta = self.prox(theta, self.learning_rate, *self.shared)
+            theta = self.prox(theta, self._rate(state.steps), *self.shared)
         theta, steps = _cast_like(theta, state.theta), state.steps + 1
         cost, grad = jax.value_and_grad(self.objective)(theta, self._batch(state.round_keys, steps))
         return state._replace(theta=theta, cost=cost, grad=grad, steps=steps)
@@ -141,7 +145,7 @@ class GradientDescent:
         import optax
 
         rows = self._batch(state.round_keys, state.steps)
-        updates, memory = optax.with_extra_args_support(self.optimizer).update(
+        updates, memory = optax.with_extra_args_support(self._transformation).update(
             state.grad,
             state.optimizer_state,
             state.theta,
@@ -161,9 +165,19 @@ class GradientDescent:
             return state._replace(theta=theta, cost=cost, grad=last.grad, steps=state.steps + 1)
         return self._move(state, theta)
 
+    def _rate(self, steps: Array) -> Any:
+        return self.learning_rate(steps) if callable(self.learning_rate) else self.learning_rate
+
+    @property
+    def _transformation(self) -> Any:
+        """The optimizer is made inside the compiled code, so a new rate compiles nothing."""
+        if is_transformation(self.optimizer):
+            return self.optimizer
+        return self.optimizer(self.learning_rate)
+
     @property
     def _rows(self) -> int:
-        return len(jax.tree.leaves(self.data)[0])
+        return next(len(leaf) for leaf in jax.tree.leaves(self.data) if jnp.ndim(leaf))
 
     def _batch(self, round_keys: Array | None, steps: Array) -> Array | None:
         if round_keys is None or self.batch_size is None:

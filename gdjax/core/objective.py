@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gdjax.arrays import A, Array, namespace
-from gdjax.core.losses import RowLoss, squared
+from gdjax.core.losses import RowLoss, as_loss, squared
 from gdjax.errors import DataError, refuse_fork
 
 
@@ -29,14 +29,15 @@ def cost(
     X: ArrayLike,
     y: ArrayLike,
     weights: ArrayLike | None = None,
-    loss: RowLoss = squared,
+    loss: str | RowLoss = squared,
 ) -> jax.Array:
     """J(θ) = Σwᵢ·loss(xᵢθ, yᵢ) / Σw, which is ‖Xθ − y‖² / 2m by default.
 
     X is (m, p), with any ones column included. θ is (p,) with y (m,) or (m, 1), or θ is (p, k)
-    with y (m, k), and then J is the sum over the k targets.
+    with y (m, k), and then J is the sum over the k targets. `loss` is a name or a function.
     """
     refuse_fork()
+    loss = loss if callable(loss) else as_loss(loss)
     theta, X, y = jnp.asarray(theta), jnp.asarray(X), jnp.asarray(y)
     if X.ndim != 2 or theta.ndim not in (1, 2) or X.shape[1] != len(theta):
         raise DataError(f"X must be (m, p) and theta (p,) or (p, k), not {X.shape}, {theta.shape}")
@@ -51,8 +52,9 @@ def cost(
 def gradient(theta: ArrayLike, X: ArrayLike, y: ArrayLike) -> jax.Array:
     """J′(θ), by autodiff of `cost`. It has the shape of θ."""
     refuse_fork()
-    theta = jnp.asarray(theta)
-    result: jax.Array = jax.grad(cost)(theta.astype(jnp.result_type(theta, float)), X, y)
+    with jax.transfer_guard("allow"):
+        theta = jnp.asarray(theta)
+        result: jax.Array = jax.grad(cost)(theta.astype(jnp.result_type(theta, float)), X, y)
     return result
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from gdjax.arrays import Bools, Floats
+from gdjax.core.arguments import Schedule
 from gdjax.core.losses import RowLoss
 from gdjax.data.dataset import Dataset
 from gdjax.design.terms import Degree, Terms
@@ -41,7 +42,7 @@ def fit(
     l1: float = 0.0,
     standardize: bool = False,
     cov: Any = "classical",
-    learning_rate: float | None = None,
+    learning_rate: float | Schedule | None = None,
     steps: int | None = None,
     tol: float | None = None,
     theta0: Any = None,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gdjax.arrays import A, Floats, namespace
-from gdjax.core.arguments import check_update, real_number, whole_number
+from gdjax.core.arguments import Schedule, check_update, rate, real_number, whole_number
 from gdjax.core.losses import Loss, RowLoss, as_loss
 from gdjax.data.arrays import as_numbers
 from gdjax.design.terms import Degree, Terms
@@ -43,7 +43,7 @@ class Options:
     l1: float = 0.0
     standardize: bool = False
     cov: Any = "classical"
-    learning_rate: float | None = None
+    learning_rate: float | Schedule | None = None
     steps: int | None = None
     tol: float | None = None
     theta0: Any = None
@@ -57,8 +57,9 @@ class Options:
         # Plain Python numbers, since an int8 would overflow and a JAX scalar would round sums.
         keep = partial(object.__setattr__, self)
         keep("loss", as_loss(self.loss))
-        for name in ("learning_rate", "tol", "l2", "l1"):
-            keep(name, real_number(name, getattr(self, name), zero=name != "learning_rate"))
+        keep("learning_rate", rate(self.learning_rate))
+        for name in ("tol", "l2", "l1"):
+            keep(name, real_number(name, getattr(self, name), zero=True))
         if self.l2 is None or self.l1 is None:
             raise DataError("l2 and l1 must be numbers, not None")
         for name, least in (("steps", 0), ("batch_size", 1), ("record_every", 1)):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdjax.core.arguments import check_update, real_number
+from gdjax.core.arguments import Schedule, check_update, rate, real_number
 from gdjax.core.implicit import with_derivative_of
 from gdjax.core.losses import Loss, RowLoss
 from gdjax.core.objective import Penalty, objective
@@ -76,7 +76,7 @@ def solve(
     l2: ArrayLike = 0.0,
     l1: ArrayLike = 0.0,
     standardize: bool = False,
-    learning_rate: ArrayLike | None = None,
+    learning_rate: ArrayLike | Schedule | None = None,
     optimizer: Any = None,
     steps: int | None = None,
     tol: ArrayLike | None = None,
@@ -95,7 +95,6 @@ def solve(
     options = Options(
         degree=degree, intercept=intercept, loss=loss, standardize=standardize, steps=steps
     )
-    check_update(learning_rate, optimizer)
     if l2 is None or l1 is None:
         raise DataError("l2 and l1 must be numbers, not None")
     given = {"X": X, "y": y, "weights": weights, "theta0": theta0}
@@ -109,9 +108,11 @@ def solve(
         start = options.shaped_start(start, terms.count, k)
 
     numbers = {
-        name: real_number(name, value, zero=name != "learning_rate")
-        for name, value in {"l2": l2, "l1": l1, "learning_rate": learning_rate, "tol": tol}.items()
+        name: real_number(name, value, zero=True)
+        for name, value in {"l2": l2, "l1": l1, "tol": tol}.items()
     }
+    numbers["learning_rate"] = rate(learning_rate)
+    check_update(numbers["learning_rate"], optimizer)
     for name in ("l2", "l1"):  # a penalty that is known to be 0 is not compiled in
         if isinstance(numbers[name], float) and not numbers[name]:
             numbers[name] = None

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from gdjax.arrays import EPS, Array, Floats, matmul
+from gdjax.core.arguments import Schedule
 from gdjax.core.descent import STEP_LIMIT, Descent, run
 from gdjax.core.losses import Loss
 from gdjax.core.objective import Penalty, cost, objective
@@ -35,13 +36,18 @@ SAFE_SHARE = 0.95  # of the stable limit, for a rate that is recommended
 class Update(NamedTuple):
     """How to step, and for how long. See `fit`."""
 
-    learning_rate: float | None
+    learning_rate: float | Schedule | None
     optimizer: Any
     steps: int | None
     tol: float | None
     batch_size: int | None
     seed: int
     record_every: int | None
+
+    @property
+    def plain_rate(self) -> float | None:
+        """α, if every step is θ := θ − αJ′(θ) with the same one."""
+        return None if self.optimizer or callable(self.learning_rate) else self.learning_rate
 
     @property
     def needs_goal(self) -> bool:
@@ -200,7 +206,7 @@ class PlainDescent:
             )
         if descent.status == "diverged":
             raise self._divergence(f"diverged by step {descent.steps}")
-        if self.compressed and update.learning_rate and update.learning_rate >= self.stable_rate:
+        if self.compressed and update.plain_rate and update.plain_rate >= self.stable_rate:
             raise self._divergence("is diverging")
         return descent
 
@@ -255,9 +261,9 @@ class PlainDescent:
         return np.nan if self.minimum.separation else float(np.divide(2, self.curvatures[1]))
 
     def _divergence(self, what: str) -> DivergenceError:
-        rate = self.update.learning_rate
+        rate = self.update.plain_rate
         if rate is None:
-            return DivergenceError(f"descent {what}: give the optimizer a smaller rate")
+            return DivergenceError(f"descent {what}: give the optimizer or schedule a smaller rate")
         limit = ""
         if self.compressed:
             limit = f": the largest stable rate is about {self.stable_rate:.3g}"
@@ -273,7 +279,7 @@ class PlainDescent:
 
     def advice(self) -> str:
         """What to do about a run that ended short of the minimum."""
-        if self.update.learning_rate is None or self.update.batch_size:
+        if self.update.plain_rate is None or self.update.batch_size:
             return "run more steps, or leave the optimizer, rate and batch size out"
         least, greatest = self.curvatures
         best = min(2 / (least + greatest), 2 * SAFE_SHARE / greatest)
