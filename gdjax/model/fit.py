@@ -112,6 +112,8 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         cost=statistics.cost,
         costs=run.costs,
         path=shaped(run.path),
+        path_costs=run.path_costs,
+        record_every=options.record_every,
         steps=len(run.costs) - 1,
         converged=run.converged,
         r2=shaped(statistics.r2),
@@ -137,6 +139,7 @@ class _Run(NamedTuple):
     theta: Floats  # (p, k), over the θ in use
     costs: Floats
     path: Floats | None
+    path_costs: Floats | None
     converged: bool
 
 
@@ -165,7 +168,8 @@ def _preconditioned(minimum: Minimum, options: Options) -> _Run:
         _warn_if_short(minimum)
     path = np.stack([design.theta(each.tau) for each in iterates[::every]]) if every else None
     converged = bool(arrived and minimum.error <= CONVERGED)
-    return _Run(minimum, end, design.theta(end.tau), costs, path, converged)
+    path_costs = costs[::every] if every else None
+    return _Run(minimum, end, design.theta(end.tau), costs, path, path_costs, converged)
 
 
 def _warn_if_short(minimum: Minimum) -> None:
@@ -202,7 +206,7 @@ def _plain(plain: PlainDescent) -> _Run:
     tau = minimum.problem.design.tau_of(theta)
     beta = minimum.problem.design.beta(tau, slices=2)
     end = Coefficients(rounded(dot(minimum.problem.whitening.factor, beta, 1)), beta, tau)
-    return _Run(minimum, end, theta, costs, path, converged)
+    return _Run(minimum, end, theta, costs, path, descent.path_costs, converged)
 
 
 def _predictor(run: _Run) -> Predictor:

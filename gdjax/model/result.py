@@ -53,6 +53,8 @@ class Fit:
     device: str
     model: Predictor
     covariance: Covariance | None  # None where standard errors do not apply
+    record_every: int | None = None
+    path_costs: Floats | None = None  # J on all the rows at each θ of the path
 
     @property
     def loss(self) -> str:

@@ -149,6 +149,7 @@ _FIT = {
     "device": _Codec(str, str),
     **dict.fromkeys(["costs", "path"], _PACKED),
 }
+_LATER = {"record_every": _Codec(int, int), "path_costs": _PACKED}  # which 0.1.0 did not write
 _COVARIANCE = {
     "kind": _Codec(str, str),
     "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
@@ -179,7 +180,7 @@ def _document(fit: Fit) -> Document:
     return {
         "format": FORMAT,
         "version": VERSION,
-        **_write(fit, _FIT),
+        **_write(fit, _FIT | _LATER),
         "loss": model.loss.name,
         "delta": model.loss.delta,
         "columns": [asdict(column) for column in model.columns],
@@ -219,4 +220,5 @@ def _fit(document: Document) -> Fit:
         Reading(**document["reading"]),
     )
     known = None if covariance is None else Covariance(**_read(covariance, _COVARIANCE))
-    return Fit(**_read(document, _FIT), model=model, covariance=known)
+    fields = _read(dict.fromkeys(_LATER) | document, _FIT | _LATER)
+    return Fit(**fields, model=model, covariance=known)
