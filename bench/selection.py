@@ -1,11 +1,9 @@
-"""`select` against GridSearchCV, and `sweep` against a loop of plain JAX runs."""
+"""`select` against GridSearchCV."""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
@@ -17,7 +15,6 @@ import gdjax
 from bench.timing import Timing, duration, machine, print_table, race
 
 DEGREES, PENALTIES, FOLDS = list(range(1, 11)), [1e-8, 1e-6, 1e-4, 1e-2, 1.0], 5
-RATES, STEPS = np.geomspace(1e-3, 1, 16), 200
 
 
 def grid_search(X: Any, y: Any) -> Any:
@@ -30,19 +27,6 @@ def grid_search(X: Any, y: Any) -> Any:
         cv=KFold(FOLDS, shuffle=True, random_state=0),
     )
     return -search.fit(X, y).cv_results_["mean_test_score"]
-
-
-@partial(jax.jit, static_argnums=3)
-def plain_run(X: jax.Array, y: jax.Array, rate: float, steps: int) -> jax.Array:
-    def step(theta: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        cost, grad = jax.value_and_grad(lambda t: jnp.mean((X @ t - y) ** 2) / 2)(theta)
-        return theta - rate * grad, cost
-
-    return jax.lax.scan(step, jnp.zeros(X.shape[1]), length=steps)[0]
-
-
-def plain_loop(X: jax.Array, y: jax.Array) -> Any:
-    return np.array([plain_run(X, y, rate, STEPS) for rate in RATES])
 
 
 def compared(rows: str, timings: dict[str, Timing], rtol: float) -> list[str]:
@@ -66,21 +50,6 @@ def selections() -> Iterator[list[str]]:
         yield compared(f"{rows:,}", timings, rtol=1 / rows)
 
 
-def sweeps() -> Iterator[list[str]]:
-    for rows in (2**8, 2**15):
-        rng = np.random.default_rng(0)
-        X = rng.normal(size=(rows, 16))
-        y = 1 + X.sum(axis=1) + rng.normal(size=rows)
-
-        def ours(X: Any = X, y: Any = y) -> Any:
-            return gdjax.sweep(X, y, RATES, STEPS).thetas
-
-        with jax.enable_x64(True):
-            data = jax.device_put((np.column_stack([np.ones(rows), X]), y))
-            timings = race({"sweep": ours, "loop": partial(plain_loop, *data)}, rounds=2)
-        yield compared(f"{rows:,} × 16", timings, rtol=1e-9)
-
-
 def main() -> None:
     print(machine())
     after = ["speed-up", "largest relative difference"]
@@ -88,11 +57,6 @@ def main() -> None:
         f"{len(DEGREES)} degrees × {len(PENALTIES)} penalties × {FOLDS} folds, refit included",
         ["rows", "select, first call", "select", "GridSearchCV", *after],
         selections(),
-    )
-    print_table(
-        f"{len(RATES)} learning rates × {STEPS} steps",
-        ["rows", "sweep, first call", "sweep", "a compiled scan for each rate", *after],
-        sweeps(),
     )
 
 

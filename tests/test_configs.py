@@ -9,8 +9,9 @@ from matplotlib.image import imread
 
 import gdjax
 from gdjax.cli import main
-from gdjax.cli.config import RULES, Data, Generator
-from gdjax.cli.experiment import generated
+from gdjax.cli.config import Data, Generator
+from gdjax.cli.generator import generated
+from gdjax.cli.optimizers import RULES
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 LATER = "experiment = [{ name = 'a' }, { name = 'b', "
@@ -75,6 +76,71 @@ def test_large_m():
     (found,) = run(CONFIGS / "large-m.toml").values()
     assert found["rows"] == 20_000_000
     assert found["theta"] == pytest.approx([3, 1, -2, 0.5, 4], abs=2e-3)
+
+
+def test_optimizers():
+    (found,) = run(CONFIGS / "optimizers.toml").values()
+    assert found["stable_rate"] == pytest.approx(2)
+    assert found["axes"]["batch_size"] == [16, 256, None]
+    excess = np.array(found["runs"]["excess"], float).reshape(4, 3, 8, 5)
+    plain, *others = best = np.nanmin(np.median(excess, axis=-1), axis=-1)
+    assert (np.diff(best, axis=1) < 0).all()  # larger batches end lower
+    assert all(other[2] < 1e-4 * plain[2] for other in others)
+
+
+def test_double_descent():
+    (found,) = run(CONFIGS / "double-descent.toml").values()
+    peak, losses = found["inputs"].index(40), np.median(found["validation"], axis=1)
+    assert losses.argmax() == peak
+    assert losses[0] > 2 * losses[:peak].min() > 2 * losses[peak:].min()
+    assert np.max(found["train"][peak:]) < 1e-15
+    generator = Generator(rows=40, inputs=120, condition=1e8, noise=0.2)
+    (X, y), (held_out, targets) = generated(generator, 0), generated(generator, 0, 1000)
+    missed = held_out[:, :80] @ np.linalg.pinv(X[:, :80]) @ y - targets
+    assert found["validation"][-2][0] == pytest.approx(np.mean(missed**2) / 2)
+
+
+@pytest.mark.parametrize("keys", [{"spectrum": [1, 0.01, 0.1]}, {"condition": 100, "inputs": 3}])
+def test_the_generator_has_exactly_its_spectrum_and_signal(keys):
+    X, y = generated(Generator(rows=30, noise=0, signal=2, **keys), 1)
+    np.testing.assert_allclose(np.linalg.eigvalsh(X.T @ X / 30), [0.01, 0.1, 1])
+    np.testing.assert_allclose([y.std(), *X.mean(axis=0)], [2, 0, 0, 0], atol=1e-12)
+
+
+def test_the_generator_makes_logistic_rows_and_new_ones_to_hold_out():
+    generator = Generator(rows=200_000, theta=[0.5, 2], response="logistic")
+    X, y = generated(generator, 0)
+    chances = 1 / (1 + np.exp(-0.5 - 2 * X[:, 0]))
+    assert set(y) == {0, 1}
+    for rows in (X[:, 0] < -0.5, X[:, 0] > 0.5):
+        assert y[rows].mean() == pytest.approx(chances[rows].mean(), abs=0.01)
+    assert not np.isin(generated(generator, 0, 10)[0], X).any()
+
+
+def test_a_sweep_validates_on_files_in_a_config_and_in_a_command(capsys):
+    written("1;2,0\n", "train.csv")
+    written("1;1,0\n", "held.csv")
+    text = """
+        plots = ["validation"]
+        data = { file = "train.csv", target = 1, header = false, separator = ";", decimal = "," }
+        model.intercept = false
+        optimizer.steps = 20
+        [sweep]
+        learning_rates = [0.1]
+        validation = "held.csv"
+        optimizers = { mine = {} }
+    """
+    found = run(written(text))["trial"]["runs"]
+    assert (found["optimizer"], found["best_step"]) == (["mine"], [7])  # 2(1 − 0.9⁷) is nearest 1
+    assert run("runs/trial-1/config.json", folder="runs/trial-2")["trial"]["runs"] == found
+    capsys.readouterr()
+    command = (
+        "sweep train.csv --target 1 --no-header --separator ; --decimal , --no-intercept "
+        "--steps 20 --learning-rates 0.1 --optimizers plain --batch-sizes all --seeds 2 "
+        "--validation held.csv --json"
+    )
+    assert main(command.split()) == 0
+    assert json.loads(capsys.readouterr().out)["runs"]["best_step"] == [7, 7]
 
 
 def test_a_large_generator_streams_and_repeats():
@@ -170,6 +236,14 @@ def test_the_data_table_has_every_option_of_a_file():
         (POINTS + "output = 'trial.toml'", "cannot make a folder"),
         ("data = { file = 'absent.csv', target = 'y' }", "absent.csv: no such file"),
         ("generator = { rows = 5, inputs = 2, theta = [1, 2] }", "theta needs"),
+        ("generator = { rows = 5, condition = 10 }", "2 inputs or more"),
+        ("generator = { rows = 5, inputs = 3, spectrum = [1, 2] }", "each of 3 inputs"),
+        ("generator = { rows = 5, response = 'logistic', noise = 1 }", "no added noise"),
+        ("generator.rows = 5\nwidths.inputs = [2]", "a generator with 2 inputs"),
+        (POINTS + "sweep = { learning_rates = [1], validation = 5 }", "rows for a generator"),
+        (POINTS + "sweep.learning_rates = [1]\nplots = ['validation']", "needs sweep.validation"),
+        (POINTS + LATER + "sweep = { learning_rates = [1], optimizers = ['adm'] }}]", "'adam'"),
+        (POINTS + LATER + "sweep = { learning_rates = [1], seeds = 0 }}]", "'b': seeds must"),
     ],
 )
 def test_a_bad_config_is_one_line_and_leaves_no_run(text, message, capsys):

@@ -145,6 +145,20 @@ def test_costs_of_a_fit_and_of_a_batch_of_descents():
     assert ax.get_yscale() == "log"
 
 
+def test_costs_of_named_runs_are_those_on_all_the_rows_where_they_were_recorded():
+    x, y = FIVE
+    fit = gdjax.fit(x, y, learning_rate=0.02, steps=9, batch_size=2, record_every=3)
+    options = {"learning_rate": 0.02, "steps": 9, "record_every": 4}
+    descent = gdjax.descend(gdjax.cost, np.zeros(2), with_ones(x), y, batch_size=2, **options)
+    whole = gdjax.fit(x, y, **options)
+    ax = plot.costs({"fit": fit, "$descent": descent, "whole": whole})
+    for name, run, steps in (("fit", fit, [0, 3, 6, 9]), ("$descent", descent, [0, 4, 8])):
+        expected = steps, half_mse(np.asarray(run.path, float), with_ones(x), y)
+        np.testing.assert_allclose(line(ax, name).get_data(), expected, rtol=1e-5)
+    np.testing.assert_array_equal(line(ax, "whole").get_data(), [range(10), whole.costs])
+    assert plot.costs([fit, whole]).get_legend_handles_labels()[1] == ["run 1", "run 2"]
+
+
 def test_the_parabola_of_the_five_points():
     fit = gdjax.fit(*FIVE, intercept=False, learning_rate=0.15, steps=4, record_every=1)
     ax = plot.parabola(fit, *FIVE)
@@ -239,6 +253,28 @@ def test_rates_follow_the_closed_form():
     assert ax.get_ylim()[1] < 1e5 * start
 
 
+def test_a_study_shows_medians_bands_and_best_rates():
+    axes = {"optimizers": {"one": None, "two": None}, "batch_sizes": [20, None], "seeds": 3}
+    runs = gdjax.sweep(X[:45], Y[:45], [1e-3, 0.1, 9], 12, validation=(X[45:], Y[45:]), **axes)
+    batches, whole = runs.plot(against="epochs").figure.axes
+    assert whole.get_legend_handles_labels()[1] == ["one, α = 0.1", "two, α = 0.1"]
+    assert whole.get_legend().get_title().get_text() == "all rows"
+    assert (whole.lines[0].get_xdata()[-1], len(whole.collections)) == (12, 0)
+    low, middle, high = np.sort(runs.excess[0, 0, 1], axis=0)
+    np.testing.assert_array_equal(line(batches, "one").get_data(), [np.arange(13) / 2, middle])
+    assert set(batches.collections[0].get_paths()[0].vertices[:, 1]) == {*low, *high}
+
+    ax = runs.plot(pyplot.figure().add_subplot())
+    assert ax.get_legend_handles_labels()[1][0] == "one, batches of 20, α = 0.1"
+    ax = plot.validation(runs, optimizer="two", batch_size=None)
+    losses = runs.validation[1, 1, 1, 0]
+    np.testing.assert_array_equal(line(ax, "α = 0.1, best").get_ydata(), losses)
+    assert ax.lines[3].get_xydata().tolist() == [[losses.argmin(), losses.min()]]
+    assert ax.get_ylim()[1] < 3 * losses[0]  # whatever the run that diverges does
+    with pytest.raises(gdjax.DataError, match="no optimizer 'tow'"):
+        runs.plot(optimizer="tow")
+
+
 def test_degrees_shows_the_mean_over_folds_at_the_chosen_penalty():
     x, folds = X[:, 0], np.arange(60) % 3
     y = x**2 + Y / 10
@@ -257,7 +293,7 @@ def test_degrees_shows_the_mean_over_folds_at_the_chosen_penalty():
 def test_degrees_for_each_column_label_the_ticks():
     frame = pd.DataFrame({"$a_$": X[:, 0], "b": X[:, 1], "y": Y})
     ax = plot.degrees(gdjax.select(frame, "y", [1, {"$a_$": 2}]))
-    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["1", "{'$a_$': 2}"]
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["1", "$a_$: 2"]
 
 
 def wells(theta, tilt):

@@ -13,7 +13,8 @@ FIT_PLOTS = ("fit", "costs", "residuals", "parabola", "contour", "bowl")
 # The plots that each task can draw, with the default first.
 PLOTS = {
     "fit": FIT_PLOTS,
-    "sweep": ("rates",),
+    "sweep": ("rates", "epochs", "validation"),
+    "widths": ("widths",),
     "select": ("degrees", *FIT_PLOTS),
     "landscape": ("landscape",),
 }
@@ -54,7 +55,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 
     for task, purpose in (
         ("fit", "fit a model to files and print its coefficients"),
-        ("sweep", "compare learning rates on one model"),
+        ("sweep", "compare learning rates, optimizers and batch sizes on one model"),
         ("select", "choose the degree and the penalty by cross-validation"),
     ):
         each = command(task, "files.estimate", purpose, task=task)
@@ -98,6 +99,10 @@ def _model(parser: ArgumentParser, task: str) -> None:
     add = parser.add_argument_group("descent").add_argument
     if task == "sweep":
         add("--learning-rates", metavar="LIST", type=numbers, required=True, help="such as 0.01,1")
+        add("--optimizers", metavar="LIST", help="such as plain,momentum,nesterov,adam")
+        add("--batch-sizes", metavar="LIST", type=batch_sizes, help="such as 32,256,all")
+        add("--seeds", metavar="N", type=int, help="repeat each run with this many shuffles")
+        add("--validation", metavar="FILE", action="append", help="held-out rows to track")
     else:
         add("--learning-rate", metavar="RATE", type=float, help="run the textbook update")
     add("--steps", metavar="N", type=int, help="exactly this many with a rate, else the most")
@@ -158,3 +163,10 @@ def numbers(text: str) -> list[float]:
         return [float(each) for each in text.split(",")]
     except ValueError:
         raise ArgumentTypeError(f"{text!r} is not numbers separated by commas") from None
+
+
+def batch_sizes(text: str) -> list[int | None]:
+    try:
+        return [None if each == "all" else int(each) for each in text.split(",")]
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not sizes or 'all' separated by commas") from None

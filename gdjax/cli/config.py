@@ -2,18 +2,20 @@
 
 import glob
 import json
+import math
 import os
 import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, fields
 
 from gdjax.cli.arguments import PLOTS
+from gdjax.cli.optimizers import PLAIN
 from gdjax.design.terms import MAX_TERMS
 from gdjax.errors import DataError, suggestion
 from gdjax.io.file import File
@@ -22,7 +24,9 @@ Name = Annotated[str, Meta(pattern=r"\A\w[\w-]{0,99}\Z")]  # it names a folder
 Numbers = Annotated[list[float], Meta(min_length=1)]
 Columns = str | int | list[str | int]
 Degree = int | dict[str, int]
-RULES = ("sgd", "adam", "adamw", "nadam", "amsgrad", "adagrad", "rmsprop", "lion", "lbfgs")
+Count = Annotated[int, Meta(ge=1)]
+Settings = dict[str, int | float | bool]
+Positive = Annotated[float, Meta(gt=0)]
 
 
 class _Table(Struct, forbid_unknown_fields=True):
@@ -51,17 +55,40 @@ class Points(_Table):
 
 
 class Generator(_Table):
-    """y = θ·(1, x₁ … xₙ, x₁² … xₙ², …) + noise, with each x uniform on the interval."""
+    """Rows whose y depends on θ·(1, x₁ … xₙ, x₁² … xₙ², …).
 
-    rows: Annotated[int, Meta(ge=1)]
-    theta: Numbers
+    Each x is uniform on the interval, or normal if their covariance has a spectrum or a condition.
+    """
+
+    rows: Count
+    theta: Numbers | None = None
     inputs: Annotated[int, Meta(ge=1, le=MAX_TERMS)] = 1
     noise: Annotated[float, Meta(ge=0)] = 0.1
     interval: tuple[float, float] = (-1.0, 1.0)
+    condition: Annotated[float, Meta(ge=1)] | None = None
+    spectrum: Annotated[list[Positive], Meta(min_length=1, max_length=MAX_TERMS)] | None = None
+    signal: Annotated[float, Meta(ge=0)] = 1.0  # the standard deviation of θ·x, for a random θ
+    response: Literal["linear", "logistic"] = "linear"
 
     def __post_init__(self) -> None:
-        if (len(self.theta) - 1) % self.inputs:
+        if self.spectrum and self.inputs == 1:
+            self.inputs = len(self.spectrum)
+        if self.theta and (len(self.theta) - 1) % self.inputs:
             raise ValueError(f"theta needs an intercept and {self.inputs} values for each power")
+        if self.spectrum and len(self.spectrum) != self.inputs:
+            raise ValueError(f"the spectrum needs a value for each of {self.inputs} inputs")
+        if self.condition and (self.spectrum or self.inputs < 2):
+            raise ValueError("a condition needs 2 inputs or more, and no spectrum")
+        if not math.isfinite(sum([self.condition or 0, self.signal, *(self.spectrum or [])])):
+            raise ValueError("the condition, spectrum and signal must be finite")
+        normal, logistic = self.condition or self.spectrum, self.response == "logistic"
+        for overruled, message in (
+            (normal and self.interval != (-1, 1), "normal inputs have no interval"),
+            (logistic and self.noise != 0.1, "a logistic response has no added noise"),
+            (self.theta and self.signal != 1, "theta sets the signal"),
+        ):
+            if overruled:
+                raise ValueError(f"{message}: leave that key out")
 
 
 class Landscape(_Table):
@@ -82,24 +109,35 @@ class Model(_Table):
     cov: str = "classical"
 
 
+class Rule(_Table):
+    name: str = PLAIN
+    settings: Settings = {}
+
+
 class Optimizer(_Table):
     name: str | None = None
-    settings: dict[str, int | float | bool] = {}
-    learning_rate: Annotated[float, Meta(gt=0)] | None = None
+    settings: Settings = {}
+    learning_rate: Positive | None = None
     steps: int | None = None
     tol: float | None = None
     theta0: Numbers | None = None
     batch_size: int | None = None
 
-    def __post_init__(self) -> None:
-        if self.name is not None and self.name not in RULES:
-            raise ValueError(f"unknown optimizer {self.name!r}; {suggestion(self.name, RULES)}")
-        if self.settings and not self.name:
-            raise ValueError("settings need the name of an optimizer")
-
 
 class Sweep(_Table):
     learning_rates: Numbers
+    optimizers: list[str] | dict[str, Rule] | None = None  # by name, or under labels of their own
+    batch_sizes: list[int | Literal["all"]] | None = None
+    seeds: int | list[int] | None = None
+    validation: Count | str | list[str] | None = None  # rows to generate, or files like the data's
+
+
+class Widths(_Table):
+    """A fit on the first so many inputs of a generator, for each count and each seed."""
+
+    inputs: Annotated[list[Count], Meta(min_length=1)]
+    validation: Count = 1000
+    seeds: Count = 1
 
 
 class Select(_Table):
@@ -118,6 +156,7 @@ class Experiment(_Table):
     optimizer: Optimizer = field(default_factory=Optimizer)
     sweep: Sweep | None = None
     select: Select | None = None
+    widths: Widths | None = None
     seed: Annotated[int, Meta(ge=0)] = 0
     device: str | None = None
     plots: list[str] | None = None
@@ -125,8 +164,14 @@ class Experiment(_Table):
     def __post_init__(self) -> None:
         if sum(map(bool, (self.data, self.points, self.generator, self.landscape))) != 1:
             raise ValueError("give exactly one of data, points, generator and landscape")
-        if sum(map(bool, (self.sweep, self.select, self.landscape))) > 1:
-            raise ValueError("give at most one of sweep, select and landscape")
+        if sum(map(bool, (self.sweep, self.select, self.widths, self.landscape))) > 1:
+            raise ValueError("give at most one of sweep, select, widths and landscape")
+        inputs = self.generator.inputs if self.generator else 0
+        if self.widths and max(self.widths.inputs) > inputs:
+            raise ValueError(f"widths need a generator with {max(self.widths.inputs)} inputs")
+        held_out = self.sweep.validation if self.sweep else None
+        if held_out and not (self.generator if isinstance(held_out, int) else self.data):
+            raise ValueError("sweep.validation is a count of rows for a generator, files for data")
         for overruled, message in (
             (self.landscape and self.model != Model(), "a landscape has its own cost, not a model"),
             (self.landscape and self.optimizer.theta0, "a landscape has starts, not theta0"),
@@ -143,10 +188,13 @@ class Experiment(_Table):
         self.plots = [known[0]] if self.plots is None else self.plots
         for kind in sorted(set(self.plots) - set(known)):
             raise ValueError(f"a {self.task} has no plot {kind!r}; {suggestion(kind, known)}")
+        if "validation" in self.plots and not held_out:
+            raise ValueError("the validation plot needs sweep.validation")
 
     @property
     def task(self) -> str:
-        return next((t for t in ("sweep", "select", "landscape") if getattr(self, t)), "fit")
+        tasks = ("sweep", "select", "widths", "landscape")
+        return next((task for task in tasks if getattr(self, task)), "fit")
 
 
 class Config(_Table):
@@ -168,12 +216,19 @@ def read_config(path: str) -> Config:
         text = Path(path).read_text(encoding="utf-8-sig")
         config = _typed(json.loads(text) if path.endswith(".json") else tomllib.loads(text), path)
         config.output = os.path.realpath(home / os.path.expanduser(config.output))
-        for data in filter(None, (each.data for each in config.experiment)):
-            patterns = [data.file] if isinstance(data.file, str) else data.file
-            data.file = File([_within(home, pattern) for pattern in patterns]).paths()
+        for each in config.experiment:
+            if each.data:
+                each.data.file = _paths(home, each.data.file)
+            if each.sweep and isinstance(each.sweep.validation, str | list):
+                each.sweep.validation = _paths(home, each.sweep.validation)
         return config
     except (ValueError, msgspec.ValidationError) as error:
         raise DataError(f"{path}: {error}") from None
+
+
+def _paths(home: Path, given: str | list[str]) -> list[str]:
+    patterns = [given] if isinstance(given, str) else given
+    return File([_within(home, pattern) for pattern in patterns]).paths()
 
 
 def _within(home: Path, pattern: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from gdjax.cli.arguments import PLOTS, UsageError
+from gdjax.cli.optimizers import rule
 from gdjax.cli.outputs import as_json, check_outputs
 from gdjax.cli.results import run_task
 from gdjax.data.hosts import together
@@ -37,10 +38,18 @@ def estimate(
     if plot is not None and Path(plot).suffix.lower() not in PICTURES:
         raise UsageError(f"--plot must end in one of {', '.join(PICTURES)}, not {plot!r}")
     kind = plot_kind or PLOTS[task][0]
+    if kind == "validation" and "validation" not in options:
+        raise UsageError("--plot-kind validation needs --validation, the held-out files")
+    if "optimizers" in options:
+        options["optimizers"] = {name: rule(name) for name in options["optimizers"].split(",")}
     leads = _join(*(options.pop(name, None) for name in ("coordinator", "processes", "process_id")))
     with together(local=False):
         file, target = _problem(files, options)
-        check_outputs([save, plot] if leads else [], file.paths())
+        inputs = file.paths()
+        if "validation" in options:
+            options["validation"] = dataclasses.replace(file, path=options["validation"])
+            inputs = [*inputs, *options["validation"].paths()]
+        check_outputs([save, plot] if leads else [], inputs)
     outcome = run_task(task, file, target, [kind], **options)
     if not leads:
         return

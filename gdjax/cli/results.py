@@ -11,12 +11,13 @@ from gdjax.model.result import Fit
 from gdjax.model.saved import replacing
 
 PATH_PLOTS = {"parabola", "contour", "bowl"}
+FULL_COSTS = 100  # points of a mini-batch run's plot, each of which reads every row
 FIT_FIELDS = (
     *("targets", "names", "theta", "stderr", "rows", "left_out", "rank"),
     *("loss", "cost", "r2", "steps", "converged", "device"),
 )
 SUMMARY_FIELDS = ("adjusted_r2", "residual_sd", "deviance", "log_likelihood", "aic", "bic")
-SWEEP_FIELDS = ("names", "thetas", "best", "stable_rate", "least_cost")
+SWEEP_FIELDS = ("names", "thetas", "axes", "best", "stable_rate", "least_cost")
 
 
 @dataclass(frozen=True)
@@ -52,28 +53,34 @@ class Findings:
         return figures
 
     def draw(self, kind: str, path: str | Path) -> None:
-        if whole := {"rates": self.result, "degrees": self.result, "costs": self.fit}.get(kind):
-            write_plot(path, kind, whole)
+        if kind == "epochs":
+            write_plot(path, "rates", self.result, against="epochs")
+        elif kind in ("rates", "validation", "degrees"):
+            write_plot(path, kind, self.result)
+        elif kind == "costs":
+            write_plot(path, kind, self.fit)
         else:
             write_plot(path, kind, self.fit, self.X, self.y, weights=self.weights)
 
 
-def run_task(
-    task: str,
-    X: Any,
-    y: Any,
-    plots: Collection[str] = (),
-    delta: float | None = None,
-    **options: Any,
-) -> Findings:
+def run_task(task: str, X: Any, y: Any, plots: Collection[str] = (), **options: Any) -> Findings:
     """Call `fit`, `sweep` or `select`, keeping the path of θ if a plot will show it."""
-    if delta is not None:
-        if options.get("loss") != "huber":
-            raise DataError("delta belongs to the huber loss: set loss to huber")
-        options["loss"] = gdjax.huber(delta)
+    options = with_delta(options)
     if PATH_PLOTS.intersection(plots):
         options["record_every"] = 1
+    elif "costs" in plots and options.get("batch_size") and options.get("steps"):
+        options["record_every"] = max(1, options["steps"] // FULL_COSTS)
     return Findings(task, getattr(gdjax, task)(X, y, **options), X, y, options.get("weights"))
+
+
+def with_delta(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with any `delta` put into the loss."""
+    if "delta" not in options:
+        return options
+    if options.get("loss") != "huber":
+        raise DataError("delta belongs to the huber loss: set loss to huber")
+    others = {name: value for name, value in options.items() if name != "delta"}
+    return others | {"loss": gdjax.huber(options["delta"])}
 
 
 def write_plot(path: str | Path, kind: str, *arguments: Any, **options: Any) -> None:

@@ -2,8 +2,9 @@
 
 from gdjax.plot.canvas import save
 from gdjax.plot.data import fit, residuals
-from gdjax.plot.runs import costs, degrees, landscape, rates
+from gdjax.plot.runs import costs, degrees, landscape, widths
 from gdjax.plot.shapes import bowl, contour, parabola
+from gdjax.plot.sweeps import rates, validation
 
 __all__ = [
     "bowl",
@@ -16,4 +17,6 @@ __all__ = [
     "rates",
     "residuals",
     "save",
+    "validation",
+    "widths",
 ]

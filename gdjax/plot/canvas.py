@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from gdjax.arrays import Floats
 from gdjax.display import printable
@@ -17,6 +18,9 @@ Name: TypeAlias = str | int  # or a position
 ROWS, MODEL = "C0", "C3"  # colours
 LONGEST_NAME = 40
 MOST_MARKERS = 200
+MOST_NAMED = 8  # lines in a legend
+HUGE = 1e100  # a diverged run is drawn this far, since Matplotlib's ticks overflow further on
+WIDE = 30  # values that span this ratio get a logarithmic axis
 
 
 def axes(ax: Axes | None, projection: str | None = None) -> Axes:
@@ -36,7 +40,27 @@ def label(ax: Any, *names: str) -> None:
 
 def legend(ax: Any, title: str | None = None) -> Any:
     # Left to its default, "best" warns whenever there are many points.
-    return ax.legend(loc="best", title=title, fontsize="small", title_fontsize="small")
+    drawn = ax.legend(loc="best", title=title, fontsize="small", title_fontsize="small")
+    for text in (*drawn.get_texts(), drawn.get_title()):
+        text.set(parse_math=False, usetex=False)
+    return drawn
+
+
+def drawable(values: Any) -> Floats:
+    array = np.asarray(values, float)
+    return np.where(abs(array) < HUGE * max(1, abs(float(array.flat[0]))), array, np.nan)
+
+
+def by_step(ax: Axes, name: str, values: Floats) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    log_if_wide(ax, values)
+    label(ax, "step", name)
+
+
+def log_if_wide(ax: Axes, values: Floats) -> None:
+    values = values[np.isfinite(values)]
+    if len(values) and 0 < WIDE * values.min() < values.max():
+        ax.set_yscale("log")
 
 
 def position(chosen: Name, names: Sequence[str], kind: str) -> int:

@@ -1,59 +1,104 @@
-"""How runs went: J by step, by learning rate, by degree and by starting point."""
+"""How runs went: J by step, by degree, by the number of inputs and by starting point."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gdjax.arrays import Floats
+from gdjax.arrays import Floats, Ints
 from gdjax.core.outcome import Descent
 from gdjax.data.devices import float64_on
+from gdjax.design.terms import Degree
+from gdjax.display import printable
 from gdjax.errors import DataError
 from gdjax.model.result import Fit
-from gdjax.plot.canvas import MODEL, ROWS, axes, label, legend, trail
+from gdjax.plot.canvas import (
+    MODEL,
+    MOST_NAMED,
+    ROWS,
+    axes,
+    by_step,
+    drawable,
+    label,
+    legend,
+    log_if_wide,
+    trail,
+)
 from gdjax.selection.select import Selection
-from gdjax.selection.sweep import Sweep
 
-MOST_NAMED = 8  # lines in a legend
-HUGE = 1e100  # a diverged run is drawn this far, since Matplotlib's ticks overflow further on
-BELOW_START, ABOVE_START = 1e-30, 1e4  # the view of J − J*: float64's digits squared, and a rise
-WIDE = 30  # values that span this ratio get a logarithmic axis
+Run: TypeAlias = Fit | Descent
+
+MANY_WIDTHS = 100  # numbers of inputs that span this ratio get a logarithmic axis
 
 
-def costs(run: Fit | Descent, *, ax: Axes | None = None) -> Axes:
-    """J against the step, with a line for each run of a batched descent."""
-    values = _drawable(run.costs).reshape(-1, np.shape(run.costs)[-1])
+def costs(runs: Run | Mapping[str, Run] | Sequence[Run], *, ax: Axes | None = None) -> Axes:
+    """J against the step, for one run, a list of them, or several by name.
+
+    A batched descent has a line for each member. A run on mini-batches shows J on all the rows if
+    it was made with `record_every`, and otherwise J on each batch.
+    """
+    named: Mapping[str, Run]
+    if isinstance(runs, Mapping):
+        named = runs
+    elif isinstance(runs, Sequence):
+        named = {f"run {number}": run for number, run in enumerate(runs, 1)}
+    else:
+        named = {"": runs}
+    if not named:
+        raise DataError("there are no runs to plot")
+    histories = [_history(run) for run in named.values()]
     ax = axes(ax)
-    ax.plot(values.T, marker="o" if values.shape[1] <= 50 else "", markersize=4)
-    _by_step(ax, "J", values)
+    for number, (name, (steps, values)) in enumerate(zip(named, histories, strict=True)):
+        colour = f"C{number}" if len(named) > 1 else None
+        lines = ax.plot(steps, values.T, "o-" if len(steps) <= 50 else "-", color=colour, ms=4)
+        lines[0].set_label(printable(str(name)))
+    by_step(ax, "J", np.concatenate([values.ravel() for _, values in histories]))
+    if list(named) != [""]:
+        legend(ax)
     return ax
 
 
-def rates(sweep: Sweep, *, ax: Axes | None = None) -> Axes:
-    """J − J* against the step for each learning rate: too small, right and too large."""
-    excess, order = _drawable(sweep.excess), np.argsort(sweep.learning_rates)
-    named = order[np.linspace(0, len(order) - 1, MOST_NAMED).round().astype(int)]
-    reds = iter(colormaps["Reds"](np.linspace(0.6, 1, sweep.diverged.sum())))
-    ax = axes(ax)
-    for at, shade in zip(order, np.linspace(0.85, 0.15, len(order)), strict=True):
-        rate, name = sweep.learning_rates[at], f"α = {sweep.learning_rates[at]:.3g}"
-        style: dict[str, Any] = {"color": colormaps["viridis"](shade)}
-        if sweep.diverged[at]:
-            name, style = f"{name}, diverges", {"color": next(reds), "linestyle": "--"}
-        elif rate == sweep.best:
-            name, style = f"{name}, best", {"color": "black", "linewidth": 2.5}
-        ax.plot(excess[at], label=name if at in named or rate == sweep.best else None, **style)
-    _by_step(ax, "J − J*", excess)
-    if (start := float(excess[:, 0].max())) > 0:
-        ax.set_yscale("log", nonpositive="mask")
-        lowest, highest = excess[excess > 0].min(), float(np.nanmax(excess))
-        ax.set_ylim(max(lowest, start * BELOW_START) / 3, min(highest, start * ABOVE_START) * 3)
-    limit = None if np.isnan(sweep.stable_rate) else f"stable below {sweep.stable_rate:.3g}"
-    legend(ax, limit)
+def _history(run: Run) -> tuple[Ints, Floats]:
+    """The steps, and J at each for each member of the run."""
+    if not isinstance(run, Fit | Descent) or run.costs is None:
+        raise DataError(f"costs draws the results of fit and descend, not {run!r:.80}")
+    values, every = run.costs, 1
+    if run.record_every and run.path_costs is not None:
+        on_path = np.asarray(run.costs)[..., :: run.record_every]
+        if not np.array_equal(on_path, run.path_costs, equal_nan=True):  # those are of batches
+            values, every = run.path_costs, run.record_every
+    count = np.shape(values)[-1]
+    return every * np.arange(count), drawable(values).reshape(-1, count)
+
+
+def widths(
+    inputs: Sequence[int],
+    train: Floats,
+    validation: Floats,
+    *,
+    rows: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Training and validation loss, (widths,) or (widths, seeds), against the number of inputs."""
+    order = np.argsort(inputs)
+    x, ax, medians = np.asarray(inputs)[order], axes(ax), []
+    for name, losses, colour in (("training", train, ROWS), ("validation", validation, MODEL)):
+        losses = np.reshape(losses, (len(x), -1))[order]
+        medians.append(np.median(losses, axis=1))
+        ax.plot(x, medians[-1], "o-", markersize=4, color=colour, label=name)
+        band = losses.min(axis=1), losses.max(axis=1)
+        ax.fill_between(x, *band, color=colour, alpha=0.2, linewidth=0)
+    if rows:
+        ax.axvline(rows, color="grey", linestyle=":", label="as many as the rows")
+    if x[-1] > MANY_WIDTHS * x[0]:
+        ax.set_xscale("log")
+    if medians[1].min() > 0:  # an exact fit's training loss is only rounding, so it leaves the view
+        ax.set(yscale="log", ylim=(medians[1].min() / 10, 3 * np.max(medians)))
+    label(ax, "inputs", "mean loss")
+    legend(ax)
     return ax
 
 
@@ -76,8 +121,8 @@ def degrees(selection: Selection, *, ax: Axes | None = None) -> Axes:
     if whole:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     else:
-        ax.set_xticks(x, list(map(repr, tried)), parse_math=False, rotation=30, ha="right")
-    _log_if_wide(ax, np.array([train.mean(axis=1), validation.mean(axis=1)]))
+        ax.set_xticks(x, list(map(_degree_name, tried)), parse_math=False, rotation=30, ha="right")
+    log_if_wide(ax, np.array([train.mean(axis=1), validation.mean(axis=1)]))
     loss = selection.fit.loss
     label(ax, "degree", "mean squared error" if loss == "squared" else f"mean {loss} loss")
     legend(ax)
@@ -103,7 +148,7 @@ def landscape(
             return cost(jax.tree.unflatten(structure, [point.reshape(shape)]), *data)
 
         with float64_on():
-            return _drawable(jax.lax.map(at, points)).ravel()
+            return drawable(jax.lax.map(at, points)).ravel()
 
     # A run that diverged would squeeze the rest of the picture into a point.
     shown = 3 if all(diverged for _, diverged in runs) else 1
@@ -132,23 +177,13 @@ def _paths(descent: Descent) -> list[tuple[Floats, bool]]:
     count, leaves = np.size(descent.steps), jax.tree.leaves((descent.path, descent.theta))
     if len(leaves) != 2 or np.size(leaves[1]) != count:
         raise DataError("a landscape needs a cost of one parameter")
-    paths = np.hstack([_drawable(leaf).reshape(count, -1) for leaf in leaves])
+    paths = np.hstack([drawable(leaf).reshape(count, -1) for leaf in leaves])
     diverged = np.ravel(descent.status == Descent.DIVERGED)
     return [(path[~np.isnan(path)], bool(each)) for path, each in zip(paths, diverged, strict=True)]
 
 
-def _drawable(values: Any) -> Floats:
-    array = np.asarray(values, float)
-    return np.where(abs(array) < HUGE * max(1, abs(float(array.flat[0]))), array, np.nan)
-
-
-def _by_step(ax: Axes, name: str, values: Floats) -> None:
-    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    _log_if_wide(ax, values)
-    label(ax, "step", name)
-
-
-def _log_if_wide(ax: Axes, values: Floats) -> None:
-    values = values[np.isfinite(values)]
-    if len(values) and 0 < WIDE * values.min() < values.max():
-        ax.set_yscale("log")
+def _degree_name(degree: Degree) -> str:
+    """Such as "3", or "hour: 3, day: 2"."""
+    if not isinstance(degree, Mapping):
+        return str(degree)
+    return printable(", ".join(f"{column}: {each}" for column, each in degree.items())) or "1"

@@ -1,8 +1,8 @@
-"""Gradient descent at many learning rates, side by side in one compiled `vmap`."""
+"""Gradient descent for many optimizers, rates and seeds, side by side in one compiled `vmap`."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,169 +10,196 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gdjax.arrays import EPS, Bools, Floats, Ints, matmul
+from gdjax.arrays import Array, Bools, Floats, Ints
 from gdjax.core import loop
-from gdjax.core.arguments import arrays, batch_rows, random_key
 from gdjax.core.drivers import Pace
 from gdjax.core.gradient_descent import GradientDescent, State
-from gdjax.core.objective import Penalty
 from gdjax.core.solver import DIVERGED, RUNNING
-from gdjax.solvers.plain_descent import PlainDescent
+from gdjax.selection.excess import QuadraticExcess
+from gdjax.selection.optimizers import MakeOptimizer, Team, one_of
 
-STRETCH_CELLS = 2**17  # of θ's history, over all runs, that are held at once
-FREE_ROWS = 2**24  # that a run may read only to measure its excess
-
-MakeOptimizer = Callable[[Any], Any]  # from a rate to an Optax transformation
+STRETCH_CELLS = 2**18  # of θ's history, over all runs, that are held at once
+FREE_ROWS = 2**24  # that a run may read only to be measured
 
 
 class Runs(NamedTuple):
-    """Each array has a first axis of rates. A run that has stopped keeps its last values."""
+    """Each array has leading axes of runs. A run that has stopped keeps its last values."""
 
     thetas: Floats  # (p, k)
     costs: Floats  # (steps + 1,)
-    excess: Floats  # (steps + 1,)
+    measured: Floats  # (steps + 1,): J − J* for the squared loss, and otherwise J on all the rows
+    validation: Floats | None  # (steps + 1,)
     paths: Floats | None  # (steps // record_every + 1, p, k)
     steps: Ints
     diverged: Bools
 
 
-class _Excess(NamedTuple):
-    """J(θ) − J(θ*) for the squared loss, as terms that are never negative, so nothing cancels."""
+class Gauges(NamedTuple):
+    """What measures a run, besides its own cost."""
 
-    best: Floats  # θ*, (p, k)
-    factor: Floats  # R, (r, p), where RᵀR is the Hessian without the penalties
-    subgradient: Floats  # −J′(θ*) without the l1 term, which is that term's subgradient, (p, k)
+    excess: QuadraticExcess | None  # for the squared loss, whose measurements read no rows
+    held_out: GradientDescent | None  # its objective is the validation loss
 
-    @staticmethod
-    def of(plain: PlainDescent) -> "_Excess":
-        best, lasso, minimum = np.asarray(plain.goal.theta), plain.penalty.lasso, plain.minimum
-        gap = (plain.least_squares.best - minimum.end.z) * minimum.problem.design.targets.scale
-        subgradient = (plain.factor.T @ gap).clip(-lasso, lasso)
-        return _Excess(best, plain.factor, np.where(best, lasso * np.sign(best), subgradient))
+    def of(self, solver: GradientDescent) -> list[Callable[[jax.Array], jax.Array]]:
+        """Functions of θ that give `Runs.measured`, and then any `Runs.validation`."""
+        penalty = solver.shared[0].penalty
+        first = partial(self.excess.at, penalty=penalty) if self.excess else solver.objective
+        return [first, self.held_out.objective] if self.held_out else [first]
 
-    def at(self, theta: jax.Array, penalty: Penalty) -> jax.Array:
-        gap = theta - self.best
-        smooth = jnp.sum(matmul(self.factor, gap) ** 2) / 2 + penalty.smooth().value(gap)
-        return smooth + jnp.sum(abs(theta) * (penalty.lasso - self.subgradient * jnp.sign(theta)))
+    def interval(self, solver: GradientDescent, steps: int, record_every: int | None) -> int:
+        """The steps between two measurements: more than 1 where they would outweigh the steps."""
+        if self.excess or not solver.batch_size:
+            return 1
+        rows = sum(len(each.data[0]) for each in (solver, self.held_out) if each)
+        return record_every or 1 + rows * steps // max(FREE_ROWS, 4 * solver.batch_size * steps)
 
 
-def run_rates(plain: PlainDescent, rates: Floats, steps: int, make: MakeOptimizer | None) -> Runs:
-    """Run in timed stretches, whose paths are measured and then dropped unless asked for."""
-    update, start = plain.update, plain.start
-    model = _Excess.of(plain) if plain.specification.loss.quadratic else None
-    batch, record_every = batch_rows(update.batch_size, plain.data), update.record_every
-    every = 1  # steps between two measurements
-    if batch and not model:  # each measurement reads every row
-        every = record_every or 1 + len(plain.data[0]) * steps // max(FREE_ROWS, 4 * batch * steps)
-    size = every * max(1, min(steps, STRETCH_CELLS // (len(rates) * start.size)) // every)
-    costs, measured = np.full((2, len(rates), steps + 1), np.nan)
-    paths = (
-        np.empty((len(rates), steps // record_every + 1, *start.shape)) if record_every else None
-    )
+class _Stretch(NamedTuple):
+    """Some steps of every run. Each array has leading axes of seeds and of a team's runs."""
 
-    with plain.context():
-        solver = GradientDescent(
-            plain.objective,
-            arrays("data", plain.data),
-            (plain.shared,),
-            batch_size=batch,
-            stops_early=update.stops_early,
-            **update.rules(plain.penalty),
-        )
-        key = random_key(update.seed) if batch else None
-        states, measured[:, 0] = _start(rates, solver, make, model, start, key)
-        costs[:, 0], done = states.cost, 0
-        if paths is not None:
-            paths[:, 0] = start
-        for count in Pace().stretches(steps, size):
-            stretch, values, last = _advance(
-                rates, states, solver, make, model, done, count, size, every
-            )
-            states, rows = stretch.state, np.arange(done // every + 1, (done + count) // every + 1)
-            costs[:, done + 1 : done + count + 1] = np.asarray(stretch.costs)[:, 1 : count + 1]
-            measured[:, rows * every] = np.asarray(values)[:, : len(rows)]
-            if paths is not None and record_every:
-                kept = np.flatnonzero(rows * every % record_every == 0)
-                paths[:, rows[kept] * every // record_every] = np.asarray(stretch.path)[:, kept]
-            done += count
-            if solver.stops_early and RUNNING not in np.asarray(states.status):
-                break
+    states: State
+    costs: jax.Array  # before the first step and after each
+    path: jax.Array | None
+    along: list[jax.Array]  # each gauge's values along the path
 
-    thetas = np.array(states.theta)
-    taken = np.array(states.steps, np.intp) if solver.stops_early else np.full(len(rates), steps)
-    after = np.arange(steps + 1) >= taken[:, None]
-    np.copyto(costs, np.asarray(states.cost)[:, None], where=after)
-    np.copyto(measured, np.asarray(last)[:, None], where=after)
+
+@lru_cache(maxsize=32)
+def _pace(work: object) -> Pace:
+    """Kept between calls, so that a small sweep is one stretch."""
+    return Pace(work)
+
+
+def run_team(
+    solver: GradientDescent,
+    gauges: Gauges,
+    team: Team,
+    seeds: Ints | None,
+    start: Floats,
+    steps: int,
+    record_every: int | None,
+) -> Runs:
+    """Runs of shape (seeds, the team's runs), with one seed if there are no batches.
+
+    They advance in timed stretches, whose paths are measured and then dropped unless asked for.
+    """
+    shape = (1 if seeds is None else len(seeds), len(team.rates))
+    every = gauges.interval(solver, steps, record_every)
+    room = min(steps, STRETCH_CELLS // (shape[0] * shape[1] * start.size))
+    size = every * max(1, room // every)
+    costs, *measured = np.full((3 if gauges.held_out else 2, *shape, steps + 1), np.nan)
+    paths = np.empty((*shape, steps // record_every + 1, *start.shape)) if record_every else None
+
+    problem = solver, gauges, team.makers, team.choices, team.rates
+    states, keys, firsts = _start(*problem, seeds, start)
+    for history, first in zip((costs, *measured), (states.cost, *firsts), strict=True):
+        history[..., 0] = _or_infinity(first)
     if paths is not None:
-        np.copyto(paths, thetas[:, None], where=after[:, ::record_every, None, None])
-    costs[np.isnan(costs)] = np.inf
-    if every == 1:
-        measured[np.isnan(measured)] = np.inf
-    if not model:  # so far, J itself
-        least = np.nanmin(measured, initial=plain.least_cost)
-        measured = np.maximum(measured - least, EPS * abs(least))
-    return Runs(thetas, costs, measured, paths, taken, np.asarray(states.status) == DIVERGED)
+        paths[:, :, 0] = start
+    leaves, structure = jax.tree.flatten(problem[:2])
+    pace = _pace((structure, team.makers, shape, every, *map(np.shape, leaves)))
+    done = 0
+    for count in pace.stretches(steps, size):
+        stretch = _advance(*problem, keys, states, done, count, size, every, paths is not None)
+        states = stretch.states
+        costs[..., done + 1 : done + count + 1] = np.asarray(stretch.costs)[..., 1 : count + 1]
+        due = np.arange(done // every + 1, (done + count) // every + 1) * every
+        for history, values in zip(measured, stretch.along, strict=True):
+            history[..., due] = _or_infinity(values)[..., : len(due)]
+        if paths is not None and record_every:
+            kept = np.flatnonzero(due % record_every == 0)
+            paths[:, :, due[kept] // record_every] = np.asarray(stretch.path)[:, :, kept]
+        done += count
+        if solver.stops_early and RUNNING not in np.asarray(states.status):
+            break
+
+    thetas = np.asarray(states.theta)
+    taken = np.array(states.steps, np.intp) if solver.stops_early else np.full(shape, steps)
+    if solver.stops_early or steps % every:  # runs may end between two measurements
+        after = np.arange(steps + 1) >= taken[..., None]
+        lasts = states.cost, *_measure(solver, gauges, states.theta)
+        for history, last in zip((costs, *measured), lasts, strict=True):
+            np.copyto(history, _or_infinity(last)[..., None], where=after)
+        if paths is not None:
+            np.copyto(paths, thetas[:, :, None], where=after[..., ::record_every, None, None])
+    validation = measured[1] if gauges.held_out else None
+    diverged = np.asarray(states.status) == DIVERGED
+    return Runs(thetas, _or_infinity(costs), measured[0], validation, paths, taken, diverged)
 
 
-def _at_rate(
-    solver: GradientDescent, make: MakeOptimizer | None, rate: jax.Array
+def _or_infinity(values: Array) -> Floats:
+    """An overflow is infinite, which leaves NaN to mean "not measured"."""
+    return np.fmin(np.asarray(values), np.inf)
+
+
+def _member(
+    solver: GradientDescent, makers: tuple[MakeOptimizer, ...], choice: jax.Array, rate: jax.Array
 ) -> GradientDescent:
-    return replace(solver, learning_rate=rate, optimizer=make(rate) if make else None)
+    optimizer = one_of(makers, choice, rate) if makers else None
+    return replace(solver, learning_rate=rate, optimizer=optimizer)
 
 
-def _measure(solver: GradientDescent, model: _Excess | None, theta: jax.Array) -> jax.Array:
-    """J − J* for the squared loss, and otherwise J on all the rows."""
-    return model.at(theta, solver.shared[0].penalty) if model else solver.objective(theta)
-
-
-@partial(jax.jit, static_argnames="make")
+@partial(jax.jit, static_argnames="makers")
 def _start(
-    rates: Floats,
     solver: GradientDescent,
-    make: MakeOptimizer | None,
-    model: _Excess | None,
-    theta: Floats,
-    key: jax.Array | None,
-) -> tuple[State, jax.Array]:
-    states = jax.vmap(lambda rate: _at_rate(solver, make, rate).init(theta, key))(rates)
-    # All the runs share one shuffle, so that each batch is gathered once.
-    round_keys = None if states.round_keys is None else states.round_keys[0]
-    return states._replace(round_keys=round_keys), _measure(solver, model, jnp.asarray(theta))
-
-
-@partial(jax.jit, static_argnames=("make", "size", "every"))
-def _advance(
+    gauges: Gauges,
+    makers: tuple[MakeOptimizer, ...],
+    choices: jax.Array,
     rates: jax.Array,
-    states: State,
+    seeds: jax.Array | None,
+    theta: jax.Array,
+) -> tuple[State, jax.Array | None, list[jax.Array]]:
+    """The first states; each seed's shuffle, which its runs share; and the gauges' first values."""
+
+    def one_seed(seed: jax.Array | None) -> State:
+        key = None if seed is None else jax.random.key(seed)
+        return jax.vmap(lambda *run: _member(solver, makers, *run).init(theta, key))(choices, rates)
+
+    states = jax.vmap(one_seed, axis_size=1 if seeds is None else len(seeds))(seeds)
+    keys = None if states.round_keys is None else states.round_keys[:, 0]
+    firsts = [gauge(theta) for gauge in gauges.of(solver)]
+    return states._replace(round_keys=None), keys, firsts
+
+
+@jax.jit
+def _measure(solver: GradientDescent, gauges: Gauges, thetas: jax.Array) -> list[jax.Array]:
+    return [jax.vmap(jax.vmap(gauge))(thetas) for gauge in gauges.of(solver)]
+
+
+@partial(jax.jit, static_argnames=("makers", "size", "every", "keeps_path"))
+def _advance(
     solver: GradientDescent,
-    make: MakeOptimizer | None,
-    model: _Excess | None,
+    gauges: Gauges,
+    makers: tuple[MakeOptimizer, ...],
+    choices: jax.Array,
+    rates: jax.Array,
+    keys: jax.Array | None,
+    states: State,
     done: int,
     count: int,
     size: int,
     every: int,
-) -> tuple[loop.Stretch, jax.Array, jax.Array]:
-    """`count` more steps of each run, with the measure at each θ of its path and at its last."""
-    measure = partial(_measure, solver, model)
+    keeps_path: bool,
+) -> _Stretch:
+    """`count` more steps of each run, measured at each multiple of `every`."""
 
-    def one_run(rate: jax.Array, old: State) -> tuple[loop.Stretch, jax.Array, jax.Array]:
-        first = old._replace(steps=jnp.int32(done), round_keys=states.round_keys)
-        new, costs, path = loop.advance(
-            _at_rate(solver, make, rate), first, jnp.int32(count), size, every
+    def along(gauge: Callable[[jax.Array], jax.Array], path: jax.Array) -> Any:
+        if gauges.excess:
+            return jax.vmap(gauge)(path)
+        filled = (done + count) // every - done // every
+        return lax.fori_loop(
+            0, filled, lambda i, values: values.at[i].set(gauge(path[i])), jnp.zeros(len(path))
         )
-        steps = jnp.where(old.status == RUNNING, new.steps, old.steps)
-        if model:
-            values = jax.vmap(measure)(path)
-        elif solver.batch_size:
-            rows = (done + count) // every - done // every
-            values = lax.fori_loop(
-                0, rows, lambda i, values: values.at[i].set(measure(path[i])), jnp.zeros(len(path))
-            )
-        else:
-            values = costs[1:]
-        new = new._replace(steps=steps, round_keys=None)
-        return loop.Stretch(new, costs, path), values, measure(new.theta)
 
-    stretch, values, last = jax.vmap(one_run)(rates, states._replace(round_keys=None))
-    state = stretch.state._replace(round_keys=states.round_keys)
-    return stretch._replace(state=state), values, last
+    def one_run(keys: jax.Array | None, choice: jax.Array, rate: jax.Array, old: State) -> _Stretch:
+        first = old._replace(steps=jnp.int32(done), round_keys=keys)
+        member = _member(solver, makers, choice, rate)
+        new, costs, path = loop.advance(member, first, jnp.int32(count), size, every)
+        values = [along(gauge, path) for gauge in gauges.of(solver)]
+        if not gauges.excess and not solver.batch_size:  # the run has found J on all the rows
+            values[0] = costs[1:]
+        steps = jnp.where(old.status == RUNNING, new.steps, old.steps)
+        new = new._replace(steps=steps, round_keys=None)
+        return _Stretch(new, costs, path if keeps_path else None, values)
+
+    one_seed = jax.vmap(one_run, in_axes=(None, 0, 0, 0))
+    return jax.vmap(one_seed, in_axes=(0, None, None, 0))(keys, choices, rates, states)

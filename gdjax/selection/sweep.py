@@ -1,122 +1,204 @@
-"""Many learning rates on one problem."""
+"""Many descents on one problem: learning rates, optimizers, batch sizes and seeds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
+import jax
 import numpy as np
 
-from gdjax.arrays import Bools, Floats, Ints
-from gdjax.core.arguments import real_number, whole_number
-from gdjax.display import Report, Section
+from gdjax.arrays import EPS, Floats, Ints, Tree
+from gdjax.core.arguments import arrays, batch_rows
+from gdjax.core.gradient_descent import GradientDescent
 from gdjax.errors import DataError
+from gdjax.io.source import open_as
+from gdjax.io.table import is_table
 from gdjax.model.inputs import has_target_axis, opened
-from gdjax.model.options import Options, listed
-from gdjax.selection.runs import run_rates
-from gdjax.solvers.plain_descent import PlainDescent
+from gdjax.model.options import Options
+from gdjax.selection.excess import QuadraticExcess, Rounding
+from gdjax.selection.grid import AXES, Grid
+from gdjax.selection.optimizers import teams
+from gdjax.selection.runs import Gauges, Runs, run_team
+from gdjax.selection.sweep_result import Sweep
+from gdjax.solvers.plain_descent import PlainDescent, Update
 
-MAX_HISTORY = 2**27  # rates × steps
-ARRIVED = 1e-24  # of the first excess: θ is right to 12 digits, and the rest may be rounding
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
-    """One run for each of n rates. With k targets, `thetas` and `paths` gain a last axis."""
-
-    learning_rates: Floats  # (n,)
-    names: tuple[str, ...]
-    thetas: Floats  # (n, p)
-    costs: Floats  # (n, steps + 1), J after 0, 1, … steps; on a batch, if there are batches
-    excess: Floats  # (n, steps + 1), J − J* on all the rows
-    paths: Floats | None  # θ after 0, record_every, … steps
-    steps: Ints  # (n,), those taken; a run that `tol` stops keeps its last values
-    diverged: Bools  # (n,)
-    stable_rate: float  # 2/L, for the plain update on the squared loss of all rows; else NaN
-    least_cost: float  # J*
-
-    @property
-    def best(self) -> float:
-        """The rate with the lowest final cost on all the rows; NaN if every run diverged.
-
-        Among runs that end at the minimum to rounding, it is the one that arrived first.
-        """
-        arrived = self.excess <= ARRIVED * self.excess[:, :1]
-        final = np.where(self.diverged, np.inf, np.where(arrived[:, -1], 0, self.excess[:, -1]))
-        first = np.lexsort((-arrived.sum(axis=1), final))[0]
-        return math.nan if self.diverged.all() else float(self.learning_rates[first])
-
-    def table(self) -> dict[str, Any]:
-        """Columns with a row for each rate, as `pandas.DataFrame` and Polars take them."""
-        return {
-            "learning_rate": self.learning_rates.copy(),
-            "steps": self.steps.copy(),
-            "cost": self.least_cost + self.excess[:, -1],
-            "excess": self.excess[:, -1].copy(),
-            "diverged": self.diverged.copy(),
-        }
-
-    def plot(self, ax: Any = None) -> Any:
-        """The excess against the step, for each rate. Returns axes."""
-        from gdjax import plot
-
-        return plot.rates(self, ax=ax)
-
-    def _report(self) -> Report:
-        best = self.best
-        rows = []
-        for rate, steps, cost, excess, diverged in zip(*self.table().values(), strict=True):
-            verdict = "diverged" if diverged else "best" if rate == best else ""
-            rows.append((f"{rate:g}", f"{steps:,}", f"{cost:.10g}", f"{excess:.3g}", verdict))
-        notes = [f"J* = {self.least_cost:.10g}"]
-        if not math.isnan(self.stable_rate):
-            notes.append(f"rates below {self.stable_rate:.6g} are stable")
-        return Report([Section("", ("learning rate", "steps", "J", "J − J*", ""), rows, notes)])
-
-    def __repr__(self) -> str:
-        return str(self._report())
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()
+__all__ = ["Sweep", "sweep"]
 
 
 def sweep(
-    X: Any, y: Any = None, learning_rates: Any = (), steps: int = 1000, **options: Any
+    X: Any,
+    y: Any = None,
+    learning_rates: Any = (),
+    steps: int = 1000,
+    *,
+    optimizers: Any = None,
+    batch_sizes: Any = None,
+    seeds: Any = None,
+    validation: Any = None,
+    **options: Any,
 ) -> Sweep:
     """Run `fit(X, y, learning_rate=rate, steps=steps, **options)` for every rate at once.
 
-    A run that diverges is marked, and raises nothing. `optimizer`, if given, is a function that
-    makes an Optax transformation from a rate, such as `optax.adam`.
+    A run that diverges is marked, and raises nothing. Each of the first three arguments below adds
+    an axis to the results, in the order (optimizer, batch size, rate, seed).
+
+    Args:
+        optimizers: by name, functions that make an Optax transformation from a rate, as in
+            {"plain": None, "adam": optax.adam}. `optimizer` takes one such, and adds no axis.
+        batch_sizes: rows for each step. None stands for all of them.
+        seeds: for the shuffles: a list, or how many to count from `seed`.
+        validation: held-out rows, whose mean loss is recorded along each run: (X, y),
+            (X, y, weights), a table with the same columns, or a function that yields batches.
     """
-    given = listed("learning_rates", learning_rates)
-    rates = np.array([real_number("each learning rate", rate) for rate in given])
-    if whole_number("steps", steps, 0) is None or len(rates) * steps > MAX_HISTORY:
-        raise DataError(
-            f"steps must be an integer up to {MAX_HISTORY // len(rates):,} for {len(rates):,} "
-            f"rates, not {steps}"
-        )
-    optimizer = options.pop("optimizer", None)
-    if not (optimizer is None or callable(optimizer)):
-        raise DataError("a sweep's optimizer must be a function of the rate, such as optax.adam")
-    update = {"optimizer": optimizer(rates[0])} if optimizer else {"learning_rate": rates[0]}
-    chosen = Options.of(options, {"learning_rate": "learning_rates"}, steps=steps, **update)
+    grid = Grid.of(learning_rates, optimizers, batch_sizes, seeds, options)
+    grid.check_steps(steps)
+    options = {name: value for name, value in options.items() if name not in AXES[:2]}
+    plurals = {"learning_rate": "learning_rates"}
+    chosen = Options.of(options, plurals, steps=steps, learning_rate=grid.rates[0])
+    labelled = None if validation is None else _labelled(validation, chosen.weights)
 
     with opened(X, y, chosen) as (dataset, terms):
         theta0 = chosen.start(terms.count, len(dataset.source.targets))
         plain = PlainDescent(dataset, chosen.specification(terms), theta0, chosen.update)
-        runs = run_rates(plain, rates, int(steps), optimizer)
-        # 2/L is a true limit only where every step sees the same quadratic.
-        stable_rate = plain.stable_rate if plain.compressed and optimizer is None else math.nan
-        least_cost = plain.least_cost
+        held_out = None if labelled is None else _held_out(plain, *labelled)
+        runs, steps_per_epoch = _run_grid(plain, held_out, grid)
+
+        excess, least = runs.measured, plain.least_cost
+        if not plain.compressed:  # so far, J itself
+            least = float(np.nanmin(excess, initial=least))
+            excess = np.maximum(excess - least, EPS * abs(least))
+        stable_rate = _mark_unstable(plain, grid, runs)
+        best = _best_rates(Rounding.of(plain), grid, excess, runs)
+
     targets = slice(None) if has_target_axis(dataset.source, y) else 0
+    shaped = jax.tree.map(grid.squeezed, runs._replace(measured=excess))
+    best, steps_per_epoch = grid.squeezed(best, AXES[:2]), grid.squeezed(steps_per_epoch, AXES[1:2])
     return Sweep(
-        learning_rates=rates,
+        axes=grid.axes,
+        learning_rates=grid.rates,
         names=terms.names(dataset.source.names)[0 if chosen.intercept else 1 :],
-        thetas=runs.thetas[..., targets],
-        costs=runs.costs,
-        excess=runs.excess,
-        paths=None if runs.paths is None else runs.paths[..., targets],
-        steps=runs.steps,
-        diverged=runs.diverged | (rates >= stable_rate),
+        thetas=shaped.thetas[..., targets],
+        costs=shaped.costs,
+        excess=shaped.measured,
+        validation=shaped.validation,
+        paths=None if shaped.paths is None else shaped.paths[..., targets],
+        steps=shaped.steps,
+        diverged=shaped.diverged,
+        best=best if np.ndim(best) else float(best),
+        steps_per_epoch=steps_per_epoch,
         stable_rate=stable_rate,
-        least_cost=least_cost,
+        least_cost=least,
     )
+
+
+def _labelled(validation: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """X, y and the weights. A lone table has any weights in a column of the same name."""
+    if is_table(validation):
+        return validation, None, weights if isinstance(weights, str | int) else None
+    if callable(validation):
+        return validation, None, None
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+        raise DataError(
+            "validation must be (X, y), (X, y, weights), a table or a function that yields "
+            f"batches, not {validation!r:.80}"
+        )
+    return validation[0], validation[1], validation[2] if len(validation) == 3 else None
+
+
+def _held_out(plain: PlainDescent, X: Any, y: Any, weights: Any) -> PlainDescent:
+    """The same model without a penalty on other rows, which for the squared loss are compressed."""
+    like, unpenalised = plain.dataset.source, plain.specification._replace(l2=0.0, l1=0.0)
+    y = list(like.targets) if y is None and is_table(X) else y
+    try:
+        if y is None and not callable(X):
+            raise DataError("y is missing")
+        domain = unpenalised.loss.domain
+        source = open_as(X, like.columns, replace(like.reading), y, weights, "skip", domain)
+        if len(source.targets) != len(like.targets):
+            raise DataError(f"y has {len(source.targets)} targets, not {len(like.targets)}")
+        dataset = replace(plain.dataset, source=source)
+        held_out = PlainDescent(dataset, unpenalised, None, plain.update)
+        _ = held_out.data  # read now, so that a fault is known to be in these rows
+    except DataError as error:
+        raise DataError(f"validation: {error}") from None
+    return held_out
+
+
+def _run_grid(plain: PlainDescent, held_out: PlainDescent | None, grid: Grid) -> tuple[Runs, Ints]:
+    """Runs with all four axes, and the steps in an epoch of each batch size."""
+    update, excess = plain.update, QuadraticExcess.of(plain) if plain.compressed else None
+    real_rows = replace(plain, update=update._replace(batch_size=1)) if excess else plain
+
+    @cache
+    def placed(compressed: bool) -> tuple[Tree, Gauges]:
+        gauges = Gauges(excess, _objective(held_out) if held_out else None)
+        return arrays("data", (plain if compressed else real_rows).data), gauges
+
+    whole, steps_per_epoch = None, np.ones(len(grid.batch_sizes), np.intp)
+    for column, batch_size in enumerate(grid.batch_sizes):
+        rows = real_rows if batch_size else plain
+        with rows.context():
+            data, gauges = placed(rows.compressed)
+            if batch := batch_rows(batch_size, data):
+                steps_per_epoch[column] = len(data[0]) // batch
+            for team in teams(list(grid.optimizers.values()), grid.rates):
+                own = update._replace(optimizer=team.makers or None, batch_size=batch)
+                runs = run_team(
+                    _solver(plain, own, data),
+                    gauges,
+                    team,
+                    np.array(grid.seeds) if batch else None,
+                    plain.start,
+                    update.steps or 0,
+                    update.record_every,
+                )
+                whole = _filled(whole, grid, runs, team.optimizers, column)
+    assert whole is not None
+    return whole, steps_per_epoch
+
+
+def _solver(plain: PlainDescent, update: Update, data: Tree) -> GradientDescent:
+    """As `fit` makes it for this update, but with the rate and the optimizer still to be set."""
+    return GradientDescent(
+        replace(plain, update=update).objective,
+        data,
+        (plain.shared,),
+        batch_size=update.batch_size,
+        stops_early=update.stops_early,
+        **update.rules(plain.penalty),
+    )
+
+
+def _objective(plain: PlainDescent) -> GradientDescent:
+    return GradientDescent(plain.objective, arrays("data", plain.data), (plain.shared,))
+
+
+def _filled(whole: Runs | None, grid: Grid, runs: Runs, optimizers: list[int], column: int) -> Runs:
+    """Put a team's runs in their places. Runs without batches stand for every seed."""
+    if whole is None:
+        whole = jax.tree.map(lambda part: np.empty(grid.shape + part.shape[2:], part.dtype), runs)
+    for into, part in zip(jax.tree.leaves(whole), jax.tree.leaves(runs), strict=True):
+        split = part.reshape(len(part), len(optimizers), len(grid.rates), *part.shape[2:])
+        into[optimizers, column] = np.moveaxis(split, 0, 2)
+    return whole
+
+
+def _mark_unstable(plain: PlainDescent, grid: Grid, runs: Runs) -> float:
+    """Mark the runs at 2/L or above, and return it: NaN if it is no run's true limit."""
+    is_plain = [make is None for make in grid.optimizers.values()]
+    on_all_rows = [size is None for size in grid.batch_sizes]
+    if not (plain.compressed and any(is_plain) and any(on_all_rows)):
+        return math.nan
+    stable_rate = plain.stable_rate
+    runs.diverged[np.ix_(is_plain, on_all_rows, grid.rates >= stable_rate)] = True
+    return stable_rate
+
+
+def _best_rates(rounding: Rounding, grid: Grid, excess: Floats, runs: Runs) -> Floats:
+    """(optimizers, batch sizes), by the median over seeds, among rates where no seed diverged."""
+    best = np.empty(grid.shape[:2])
+    for at in np.ndindex(best.shape):
+        median = excess[at][:, 0] if len(grid.seeds) == 1 else np.median(excess[at], axis=1)
+        best[at] = rounding.best_rate(grid.rates, median, runs.diverged[at].any(axis=1))
+    return best
