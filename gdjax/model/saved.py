@@ -149,7 +149,7 @@ _FIT = {
     "device": _Codec(str, str),
     **dict.fromkeys(["costs", "path"], _PACKED),
 }
-_LATER = {"record_every": _Codec(int, int), "path_costs": _PACKED}  # which 0.1.0 did not write
+_RECORDED = {"record_every": _Codec(int, int), "path_costs": _PACKED}  # may be absent
 _COVARIANCE = {
     "kind": _Codec(str, str),
     "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
@@ -180,7 +180,7 @@ def _document(fit: Fit) -> Document:
     return {
         "format": FORMAT,
         "version": VERSION,
-        **_write(fit, _FIT | _LATER),
+        **_write(fit, _FIT | _RECORDED if fit.record_every else _FIT),
         "loss": model.loss.name,
         "delta": model.loss.delta,
         "columns": [asdict(column) for column in model.columns],
@@ -220,5 +220,5 @@ def _fit(document: Document) -> Fit:
         Reading(**document["reading"]),
     )
     known = None if covariance is None else Covariance(**_read(covariance, _COVARIANCE))
-    fields = _read(dict.fromkeys(_LATER) | document, _FIT | _LATER)
+    fields = _read(dict.fromkeys(_RECORDED) | document, _FIT | _RECORDED)
     return Fit(**fields, model=model, covariance=known)

@@ -128,7 +128,7 @@ def run_team(
 
 def _or_infinity(values: Array) -> Floats:
     """An overflow is infinite, which leaves NaN to mean "not measured"."""
-    return np.fmin(np.asarray(values), np.inf)
+    return np.asarray(np.fmin(np.asarray(values), np.inf))
 
 
 def _member(

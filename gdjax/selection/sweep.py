@@ -186,8 +186,8 @@ def _filled(whole: Runs | None, grid: Grid, runs: Runs, optimizers: list[int], c
 
 def _mark_unstable(plain: PlainDescent, grid: Grid, runs: Runs) -> float:
     """Mark the runs at 2/L or above, and return it: NaN if it is no run's true limit."""
-    is_plain = [make is None for make in grid.optimizers.values()]
-    on_all_rows = [size is None for size in grid.batch_sizes]
+    is_plain = np.array([make is None for make in grid.optimizers.values()])
+    on_all_rows = np.array([size is None for size in grid.batch_sizes])
     if not (plain.compressed and any(is_plain) and any(on_all_rows)):
         return math.nan
     stable_rate = plain.stable_rate
@@ -197,8 +197,8 @@ def _mark_unstable(plain: PlainDescent, grid: Grid, runs: Runs) -> float:
 
 def _best_rates(rounding: Rounding, grid: Grid, excess: Floats, runs: Runs) -> Floats:
     """(optimizers, batch sizes), by the median over seeds, among rates where no seed diverged."""
-    best = np.empty(grid.shape[:2])
+    best, diverged = np.empty(grid.shape[:2]), np.asarray(runs.diverged.any(axis=-1))
     for at in np.ndindex(best.shape):
         median = excess[at][:, 0] if len(grid.seeds) == 1 else np.median(excess[at], axis=1)
-        best[at] = rounding.best_rate(grid.rates, median, runs.diverged[at].any(axis=1))
+        best[at] = rounding.best_rate(grid.rates, median, diverged[at])
     return best
