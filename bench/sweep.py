@@ -20,8 +20,8 @@ OPTIMIZERS = {
     "Adam": optax.adam,
 }
 ROWS, INPUTS, STEPS, SEEDS = 2**17, 32, 1000, 5
-RATES, BATCH_SIZES = np.geomspace(1e-4, 0.05, 8), (32, 256, 2048)
-PEER_STEPS = 50  # on all the rows; each step takes as long as any other, so its time is scaled
+RATES, BATCH_SIZES = np.geomspace(1e-4, 0.05, 8), (32, 256, 1024)
+PEER_STEPS = 25  # on all the rows; each step takes as long as any other, so its time is scaled
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
