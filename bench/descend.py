@@ -1,5 +1,8 @@
-"""`descend` against a hand-written jitted scan of the same steps: python -m bench.descend"""
+"""`descend` against a hand-written jitted scan of the same steps, and on hard curve fits against
+Optimistix's Levenberg–Marquardt: python -m bench.descend [scan] [curves]
+"""
 
+import sys
 from functools import partial
 
 import jax
@@ -8,6 +11,7 @@ import numpy as np
 import optax
 
 import gdjax
+from bench.curves import CURVES
 from bench.timing import duration, machine, print_table, race
 
 RATE = 0.01
@@ -66,19 +70,51 @@ def compare(rule, scan, options, m, n, steps):
     return rule, f"{m:,} × {n}", f"{steps:,}", duration(scanned.warm), *ratios, *first
 
 
-def main():
+def fit_curve(name, curve):
+    """`descend` sees only the scalar cost. Optimistix is given the residuals."""
+    import optimistix
+
+    @jax.jit
+    def theirs(start):
+        solver = optimistix.LevenbergMarquardt(rtol=1e-12, atol=1e-15)
+        options = {"args": (curve.x, curve.y), "max_steps": 10_000, "throw": False}
+        found = optimistix.least_squares(
+            lambda theta, data: curve.residuals(theta, *data), solver, start, **options
+        )
+        return found.value, found.stats["num_steps"]
+
+    for label, start in zip(["far", "near"], curve.starts, strict=True):
+        ours, (theta, steps) = gdjax.descend(curve.cost, start, curve.x, curve.y), theirs(start)
+        digits = curve.digits(ours.theta), curve.digits(theta)
+        yield name, len(start), label, ours.status, digits[0], ours.steps, digits[1], int(steps)
+
+
+def curves():
+    rows = [row for name, curve in CURVES.items() for row in fit_curve(name, curve)]
+    header = ["curve", "parameters", "start", "status", "digits", "steps"]
+    print_table(
+        f"Hard curve fits, float64 ({machine()})",
+        [*header, "Optimistix, digits", "Optimistix, steps"],
+        ([f"{cell:.1f}" if isinstance(cell, float) else cell for cell in row] for row in rows),
+    )
+    ours, theirs = (sum(row[column] >= 6 for row in rows) for column in (4, 6))
+    print(f"\nOf {len(rows)}, descend has 6 digits on {ours} and Optimistix on {theirs}.")
+
+
+def against_scan():
     rules = [
         ("plain", plain_scan, {"learning_rate": RATE}),
         ("Adam", adam_scan, {"optimizer": ADAM}),
     ]
     header = ["rule", "X", "steps", "scan, warm", "descend ÷ scan", "jit(descend) ÷ scan"]
-    with jax.enable_x64(True):
-        print_table(
-            f"descend against a scan, float64 ({machine()})",
-            [*header, "scan, first call", "descend, first call"],
-            (compare(*rule, *problem) for rule in rules for problem in PROBLEMS),
-        )
+    print_table(
+        f"descend against a scan, float64 ({machine()})",
+        [*header, "scan, first call", "descend, first call"],
+        (compare(*rule, *problem) for rule in rules for problem in PROBLEMS),
+    )
 
 
 if __name__ == "__main__":
-    main()
+    with jax.enable_x64(True):
+        for part in sys.argv[1:] or ["scan", "curves"]:
+            {"scan": against_scan, "curves": curves}[part]()

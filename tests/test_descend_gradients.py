@@ -87,13 +87,11 @@ def test_the_backward_pass_keeps_no_copy_of_x_for_each_step():
 @pytest.mark.parametrize(
     ("transform", "options"),
     [
-        (jax.grad, {"learning_rate": 0.05}),
-        (jax.jacfwd, {"learning_rate": 0.05, "steps": 50, "tol": 1e-3}),
         (lambda f: jax.grad(jax.jit(f)), {"steps": 5}),
         (jax.grad, {"steps": 5, "optimizer": optax.lbfgs()}),
     ],
 )
-def test_early_stops_and_line_searches_refuse_to_be_differentiated(float64, transform, options):
+def test_a_fixed_number_of_searches_refuses_to_be_differentiated(float64, transform, options):
     with pytest.raises(DataError, match="cannot be differentiated"):
         transform(lambda a: descend(lambda t: ridge(t, a), ZERO, **options).theta[0])(0.1)
 

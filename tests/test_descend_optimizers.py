@@ -174,7 +174,7 @@ def test_batch_noise_neither_stops_nor_diverges():
         ({"optimizer": ADAM, "batch_size": 2, "key": 3}, 60),
         ({"optimizer": None, "tol": 1e-12}, 500),
     ],
-    ids=["early stop", "adam on batches", "line search"],
+    ids=["early stop", "adam on batches", "newton"],
 )
 def test_a_resumed_run_equals_an_unbroken_one(options, total):
     def go(steps, resume=None):

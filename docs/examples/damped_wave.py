@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import gdjax
 
@@ -22,5 +21,5 @@ truth = {"amplitudes": (2.0, -1.0), "decay": 0.4, "frequency": 3.0}
 y = wave(truth, t) + 0.05 * np.random.default_rng(0).normal(size=len(t))
 
 theta0 = {"amplitudes": (1.0, 0.0), "decay": 1.0, "frequency": 2.5}
-result = gdjax.descend(cost, theta0, t, y, optimizer=optax.lbfgs())
+result = gdjax.descend(cost, theta0, t, y)
 print(result)

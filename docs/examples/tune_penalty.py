@@ -12,7 +12,7 @@ def ridge(theta, X, y, l2):
 
 
 def validation_cost(log_l2, train, valid):
-    # A fixed number of steps at a given rate is what makes the inner descent differentiable.
+    # These steps are differentiated. With no rate and no steps, the minimum itself would be.
     l2 = jnp.exp(log_l2)
     inner = gdjax.descend(ridge, jnp.zeros(20), *train, l2, learning_rate=0.3, steps=500)
     return gdjax.cost(inner.theta, *valid)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from gdjax.arrays import Tree
+from gdjax.core.damped_newton import DampedState
 from gdjax.core.optimality import Point, is_minimum, largest, only_if
 
 DEFAULT_TOL = 1e-10  # or, if that is more, FINEST_TOL
@@ -35,6 +36,7 @@ class ConvergenceState(NamedTuple):
     least_at: Array  # the step of that check
     refusals: Array  # how many times θ has proved not to be a minimum
     retry_at: Array  # the first step at which to ask again
+    met_tol: Array  # the `tol` at which a check found a minimum, or infinity
 
 
 def start(
@@ -47,9 +49,9 @@ def start(
         first_drop = sum(jnp.sum(plain_rate * g * g) for g in jax.tree.leaves(grad))
         ceiling = (PLAIN_CEILING * (abs(cost) + first_drop)).astype(cost.dtype)
     theta, zero = ravel_pytree(theta)[0], jnp.int32(0)
-    no_gradient, no_cost = jnp.full((), jnp.inf, theta.dtype), jnp.full_like(cost, jnp.inf)
+    infinity, no_cost = jnp.full((), jnp.inf, theta.dtype), jnp.full_like(cost, jnp.inf)
     return ConvergenceState(
-        theta, cost, ceiling, cost, no_cost, theta, cost, no_gradient, zero, zero, zero
+        theta, cost, ceiling, cost, no_cost, theta, cost, infinity, zero, zero, zero, infinity
     )
 
 
@@ -65,6 +67,14 @@ def is_flat(first: Number, before: Number, after: Number, tol: Number) -> Array 
     return abs(after - before) <= tol * (abs(after) + abs(first))
 
 
+def coarsest_eps(tree: Tree) -> float:
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(tree))
+
+
+def tolerance(tol: float | Array | None, eps: float) -> float | Array:
+    return max(DEFAULT_TOL, FINEST_TOL * eps) if tol is None else tol
+
+
 def check_minimum(
     objective: Callable[[Tree], Array],
     theta: Tree,
@@ -74,17 +84,22 @@ def check_minimum(
     memory: ConvergenceState,
     tol: float | Array | None,
     stops_early: bool,
+    newton: DampedState | None = None,
 ) -> tuple[Array, ConvergenceState]:
-    """Whether θ is at a minimum. Cheap signs come first, and spare most checks the full test."""
-    eps = max(float(jnp.finfo(a.dtype).eps) for a in jax.tree.leaves((theta, cost)))
+    """Whether θ is at a minimum. Cheap signs come first, and spare most checks the full test.
+
+    `newton` is the state of Newton's method, if that took the steps: it has signs of its own.
+    """
+    eps = coarsest_eps((theta, cost))
     (theta, unflatten), grad = ravel_pytree(theta), ravel_pytree(grad)[0]
-    tol = max(DEFAULT_TOL, FINEST_TOL * eps) if tol is None else tol
+    tol = asked = tolerance(tol, eps)
     loose = jnp.maximum(tol, eps**0.5)
 
     # Rounding may hold θ short of `tol`. A run that will get no nearer has a looser test.
     least_gradient = jnp.minimum(largest(grad), memory.least_gradient)
     least_at = jnp.where(least_gradient < memory.least_gradient, steps, memory.least_at)
     stalled = jnp.all(theta == memory.checked_theta) | (steps // 2 > least_at + PATIENCE)
+    stalled = newton.stalled if newton else stalled
     ended = stalled | (not stops_early)
     tol = jnp.where(ended, loose, tol).astype(theta.dtype)
     point = Point(
@@ -97,6 +112,8 @@ def check_minimum(
 
     no, lowest = jnp.bool(False), jnp.fmin(memory.lowest_cost, cost)
     likely = stalled | is_flat(memory.first_cost, memory.previous_cost, cost, loose)
+    if newton:
+        likely &= newton.may_have_arrived(tol)
     if stops_early:
         likely &= steps >= memory.retry_at
         likely &= stalled | only_if(likely & ~stalled, turns_uphill, no)
@@ -104,6 +121,8 @@ def check_minimum(
     # Ever longer waits keep the tests a small part of the work of a run that sits on a saddle.
     refused = likely & ~found
     wait = jnp.minimum(WAIT * (memory.refusals + 1), steps // 4)
+    if newton:  # once stalled, it never moves again
+        wait = jnp.where(stalled, steps, wait)
     return found, memory._replace(
         lowest_cost=lowest,
         checked_theta=theta,
@@ -111,5 +130,6 @@ def check_minimum(
         least_gradient=least_gradient,
         least_at=least_at,
         refusals=jnp.where(refused, memory.refusals + 1, memory.refusals),
+        met_tol=jnp.where(found, asked, jnp.inf).astype(theta.dtype),
         retry_at=jnp.where(refused, steps + wait, memory.retry_at),
     )

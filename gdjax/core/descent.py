@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.lax import stop_gradient
 
 from gdjax.arrays import Array, Tree
-from gdjax.core import arguments, loop
+from gdjax.core import arguments, derivatives, loop
 from gdjax.core.arguments import Schedule
 from gdjax.core.drivers import in_stretches, program_for, searches, whole
 from gdjax.core.gradient_descent import GradientDescent
@@ -35,13 +36,13 @@ def descend(
     resume: Descent | None = None,
     progress: bool = False,
 ) -> Descent:
-    """Minimise the pure function `cost(theta, *data)` by θ := θ − αJ′(θ), starting at `theta0`.
+    """Minimise the pure function `cost(theta, *data)` by steps θ := θ − P·J′(θ) from `theta0`.
 
     Args:
-        learning_rate: α, or an Optax schedule for it. With neither this nor an optimizer, a line
-            search sets each step.
-        steps: alone, the exact number of steps, and the run can be differentiated. With `tol`,
-            the most steps; the default limit is 100,000.
+        learning_rate: a number α to serve as P, or an Optax schedule for it. With neither this
+            nor an optimizer, each step is Newton's, damped; with batches, a line search sets it.
+        steps: alone, the exact number of steps. With `tol`, the most steps; the default limit is
+            100,000. A run that stops early has the derivatives of the minimiser.
         tol: stop once a minimum is within this distance, relative to each parameter's size.
             The default is 1e-10 in float64 and about 1e-6 in float32.
         optimizer: an Optax transformation to use in place of the plain update, or a function
@@ -72,7 +73,7 @@ def descend(
         test_last_step=True,
     )
     if isinstance(result.code, int) and result.code == DIVERGED:
-        raise _failure(result, theta0, data, learning_rate)
+        raise _failure(result, theta0, data, learning_rate, optimizer)
     return result
 
 
@@ -116,7 +117,7 @@ def run(
         arguments.arrays("shared", shared),
         learning_rate,
         arguments.real_number("tol", tol, zero=True),
-        _update_rule(optimizer, learning_rate),
+        _update_rule(optimizer, learning_rate, batch_size),
         arguments.batch_rows(batch_size, data),
         prox,
         until,
@@ -140,9 +141,12 @@ def run(
         result = in_stretches(program, solver, state, resume, progress=progress, **plan)
         if result is not None:
             return result
+    if history and solver.stops_early:
+        result = program(whole, *stop_gradient((solver, state, resume)), history=True, **plan)
+        return program(derivatives.at_minimum, solver, state, result)
     result = program(whole, solver, state, resume, history=history, **plan)
-    if history and (solver.stops_early or searches(state)):
-        return _without_derivative(result)
+    if history and searches(solver, state):
+        return derivatives.refusing(derivatives.SEARCHED_STEPS, result)
     return result
 
 
@@ -152,8 +156,9 @@ def _hashable(cost: Callable[..., Any]) -> Callable[..., Any]:
     return arguments.hashable(cost)
 
 
-def _update_rule(optimizer: Any, learning_rate: Any) -> Any:
-    if optimizer is None and learning_rate is None:
+def _update_rule(optimizer: Any, learning_rate: Any, batch_size: int | None) -> Any:
+    if optimizer is None and learning_rate is None and batch_size is not None:
+        # Newton's step would go all the way to the minimum of each batch in turn.
         from gdjax.core.line_search import steepest_descent
 
         return steepest_descent
@@ -178,21 +183,9 @@ def _layout(tree: Tree) -> object:
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
-@jax.custom_jvp
-def _without_derivative(result: Descent) -> Descent:
-    return result
-
-
-@_without_derivative.defjvp
-def _(primals: Tree, tangents: Tree) -> Tree:
-    # The derivative of the steps taken is not that of the minimiser, however near θ has come.
-    raise DataError(
-        "a descent that stops early or uses a line search cannot be differentiated: "
-        "give `steps` without `tol`, and a learning_rate or an optimizer with no line search"
-    )
-
-
-def _failure(result: Descent, theta0: Tree, data: Tree, learning_rate: Any) -> Exception:
+def _failure(
+    result: Descent, theta0: Tree, data: Tree, learning_rate: Any, optimizer: Any
+) -> Exception:
     first, last = result.costs[0], result.costs[-1]
     if not np.isfinite(last):
         place = arguments.first_not_finite("theta0", theta0) or arguments.first_not_finite(
@@ -200,10 +193,11 @@ def _failure(result: Descent, theta0: Tree, data: Tree, learning_rate: Any) -> E
         )
         if place or not result.steps:
             return DataError(f"the cost is {last}" + (f": {place}" if place else " at theta0"))
-    rate = "a smaller learning rate"
+    advice = "check that the cost has a minimum and a finite gradient"
     if learning_rate is not None and not callable(learning_rate):
-        rate = f"a rate below {learning_rate:g}"
+        advice = f"try a rate below {learning_rate:g}, and {advice}"
+    elif learning_rate is not None or optimizer is not None:
+        advice = f"try a smaller learning rate, and {advice}"
     return DivergenceError(
-        f"descent diverged: J went from {first:.6g} to {last:.6g} by step {result.steps}; "
-        f"try {rate}, and check that the cost has a minimum and a finite gradient"
+        f"descent diverged: J went from {first:.6g} to {last:.6g} by step {result.steps}; {advice}"
     )

@@ -88,7 +88,7 @@ def in_stretches(
     work = (state.steps.sharding, [np.shape(a) for a in jax.tree.leaves((state.theta, solver))])
     if program.pace.work != work:
         program.pace = Pace(work)
-    seconds = SEARCH_SECONDS if searches(state) else STRETCH_SECONDS
+    seconds = SEARCH_SECONDS if searches(solver, state) else STRETCH_SECONDS
     size = SHORT if solver.stops_early or limit <= 2 * SHORT else LONG
     steps = int(past.steps) if past else 0
     costs = [np.asarray(past.costs)[:steps]] if past else []
@@ -188,10 +188,10 @@ def _padded(history: Array, rows: Array) -> Array:
     return jnp.where(lax.broadcasted_iota(rows.dtype, history.shape, 0) < rows, history, jnp.nan)
 
 
-def searches(state: State) -> bool:
-    """Whether the optimizer has a line search. A plain descent does not import Optax."""
-    if state.optimizer_state is None:
-        return False
+def searches(solver: GradientDescent, state: State) -> bool:
+    """Whether each step is searched for. Only a descent with an optimizer imports Optax."""
+    if not solver.optimizer:
+        return solver.is_newton
     from gdjax.core.line_search import has_line_search
 
     return has_line_search(state.optimizer_state)

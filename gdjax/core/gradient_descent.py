@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from gdjax.arrays import Tree
-from gdjax.core import convergence, shuffle
+from gdjax.core import convergence, damped_newton, shuffle
 from gdjax.core.arguments import Schedule, is_transformation
 from gdjax.core.convergence import ConvergenceState
+from gdjax.core.curvature import has_second_derivative
+from gdjax.core.damped_newton import DampedNewton, Iterate
 from gdjax.core.optimality import only_if
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
 from gdjax.errors import DataError
@@ -51,10 +54,17 @@ class GradientDescent:
     until: Callable[..., Array] | None = field(default=None, metadata=STATIC)
     stops_early: bool = field(default=True, metadata=STATIC)
 
+    @property
+    def is_newton(self) -> bool:
+        return self.learning_rate is None and self.optimizer is None
+
     def update(self, state: State) -> State:
-        """θ := θ − αJ′(θ), for all of θ at once."""
+        """θ := θ − αJ′(θ) for all of θ at once, or an optimizer's step, or else Newton's."""
         if self.optimizer:
             return self._optax_update(state)
+        if self.is_newton:
+            new: State = only_if(~state.optimizer_state.stalled, lambda: self._newton(state), state)
+            return new._replace(steps=state.steps + 1)
         rate = self._rate(state.steps)
         theta = jax.tree.map(lambda t, g: t - _cast_like(rate, g) * g, state.theta, state.grad)
         return self._move(state, theta)
@@ -88,6 +98,10 @@ class GradientDescent:
             raise DataError(f"the cost must return one real floating-point number, not {found}")
         return jnp.asarray(value, jnp.result_type(value))
 
+    def batch_objective(self, theta: Tree, state: State) -> Array:
+        """J(θ), on the rows that the step from `state` uses."""
+        return self.objective(theta, self._batch(state.round_keys, state.steps))
+
     def state_at(
         self, theta: Tree, steps: Array, optimizer_state: Tree, round_keys: Array | None
     ) -> State:
@@ -95,6 +109,10 @@ class GradientDescent:
         cost, grad = jax.value_and_grad(self.objective)(theta, self._batch(round_keys, steps))
         rate = None if self.optimizer or self.batch_size else self.learning_rate
         memory = convergence.start(theta, cost, grad, None if callable(rate) else rate)
+        if self.is_newton:
+            optimizer_state = damped_newton.first_state(
+                Iterate(flat(theta)[0], cost, flat(grad)[0])
+            )
         status = jnp.where(jnp.isfinite(cost), RUNNING, DIVERGED).astype(jnp.int32)
         return State(theta, cost, grad, steps, optimizer_state, round_keys, memory, status)
 
@@ -129,8 +147,17 @@ class GradientDescent:
         if self.batch_size:
             cost, grad = jax.value_and_grad(self.objective)(state.theta)
             memory = memory._replace(previous_cost=memory.checked_cost)
+        newton = state.optimizer_state if self.is_newton else None
         return convergence.check_minimum(
-            self.objective, state.theta, cost, grad, state.steps, memory, self.tol, self.stops_early
+            self.objective,
+            state.theta,
+            cost,
+            grad,
+            state.steps,
+            memory,
+            self.tol,
+            self.stops_early,
+            newton,
         )
 
     def _move(self, state: State, theta: Tree) -> State:
@@ -140,6 +167,19 @@ class GradientDescent:
         theta, steps = _cast_like(theta, state.theta), state.steps + 1
         cost, grad = jax.value_and_grad(self.objective)(theta, self._batch(state.round_keys, steps))
         return state._replace(theta=theta, cost=cost, grad=grad, steps=steps)
+
+    def _newton(self, state: State) -> State:
+        theta, unflatten = flat(state.theta)
+        method = DampedNewton(
+            lambda vector: self.objective(unflatten(vector)),
+            has_second_derivative(self.objective, state.theta),
+            convergence.coarsest_eps((state.theta, state.cost)),
+        )
+        at = Iterate(theta, state.cost, flat(state.grad)[0])
+        (theta, cost, grad), memory = method.step(at, state.optimizer_state)
+        return state._replace(
+            theta=unflatten(theta), cost=cost, grad=unflatten(grad), optimizer_state=memory
+        )
 
     def _optax_update(self, state: State) -> State:
         import optax
@@ -195,6 +235,13 @@ class GradientDescent:
 def check_interval(steps: Array) -> Array:
     """The steps between checks for a minimum: a power of two up to BLOCK, and at most steps / 8."""
     return jnp.minimum(1 << (31 - jax.lax.clz(jnp.maximum(steps // 8, 1))), BLOCK)
+
+
+def flat(tree: Tree) -> tuple[Array, Callable[[Array], Tree]]:
+    """One vector of at least 32 bits, as linear algebra needs, and the way back."""
+    vector, unflatten = ravel_pytree(tree)
+    wide = vector.dtype if jnp.finfo(vector.dtype).bits >= 32 else jnp.float32
+    return vector.astype(wide), lambda new: unflatten(new.astype(vector.dtype))
 
 
 def _cast_like(tree: Tree, model: Tree) -> Tree:

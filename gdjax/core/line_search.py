@@ -1,4 +1,4 @@
-"""Steepest descent with a line search, for when no learning rate is given."""
+"""Steepest descent with a line search, for batches when no learning rate is given."""
 
 from collections.abc import Callable
 from typing import NamedTuple

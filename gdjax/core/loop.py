@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.arrays import Tree
+from gdjax.core.convergence import coarsest_eps, tolerance
 from gdjax.core.gradient_descent import BLOCK, GradientDescent, State, check_interval
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING, any_in_batch, choose
 
@@ -108,7 +109,11 @@ def restart(solver: GradientDescent, old: State) -> State:
         (new.cost, new.grad),
     )
     kept = choose(same, old._replace(cost=cost, grad=grad), new)
-    return kept._replace(status=jnp.where(old.status == DIVERGED, old.status, new.status))
+    ended = old.status == DIVERGED
+    if solver.stops_early:  # an unbroken run would have stopped here
+        tol = tolerance(solver.tol, coarsest_eps((old.theta, old.cost)))
+        ended |= same & (old.status == CONVERGED) & (old.convergence.met_tol <= tol)
+    return kept._replace(status=jnp.where(ended, old.status, new.status))
 
 
 def conclude(solver: GradientDescent, state: State) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.arrays import Tree
+from gdjax.core.conjugate_gradients import conjugate_gradients
 from gdjax.core.shuffle import scramble
 from gdjax.core.solver import any_in_batch
 
@@ -50,7 +51,7 @@ def is_minimum(point: Point, ended: Array, lowest: Array) -> tuple[Array, Array]
     def search() -> tuple[Array, Array]:
         # Newton's step shows how far off the minimum is. The solution for any other right side
         # points where J curves least, as does a direction at which conjugate gradients gave up.
-        sides = jnp.stack([-point.grad * (radius / largest(radius)), _oblique(point.theta, 0)])
+        sides = jnp.stack([-point.grad * (radius / largest(radius)), oblique(point.theta, 0)])
         solutions, directions = lax.map(lambda side: _solve(point, radius, side), sides)
         newton = solutions[0] * radius
         reach = _own_reach(point, radius, newton)
@@ -113,7 +114,7 @@ def _radii(point: Point) -> tuple[Array, Array]:
 
     def rescale(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         radius, _ = carry
-        change = jax.grad(point.objective)(theta + radius * _oblique(theta, k + 1)) - point.grad
+        change = jax.grad(point.objective)(theta + radius * oblique(theta, k + 1)) - point.grad
         stiffness = jnp.sqrt(abs(change)) / jnp.sqrt(radius)
         level = jnp.maximum(largest(stiffness * least), jnp.sqrt(eps * abs(point.cost)))
         growth = jnp.where(stiffness == 0, MOST_GROWTH, level / (stiffness * radius))
@@ -137,7 +138,7 @@ def _probe(point: Point, radius: Array) -> tuple[Array, Array]:
     theta, grad, eps = point.theta, point.grad, point.eps
     own = STRIDE * jnp.maximum(radius, point.tol * abs(theta))
     distances = [own, jnp.full_like(own, STRIDE * point.reach), own / STRIDE**2, radius * eps**0.25]
-    lines = jnp.stack([_oblique(theta, 0), _oblique(theta, 1)])
+    lines = jnp.stack([oblique(theta, 0), oblique(theta, 1)])
     moves = jnp.stack(distances)[:, None, None] * jnp.stack([lines, -lines])[None]
     thetas = theta[None, None, None] + moves  # (distance, side, line, parameter)
     anywhere = lines[:1] / STRIDE**2
@@ -168,47 +169,20 @@ def _probe(point: Point, radius: Array) -> tuple[Array, Array]:
     return jnp.all(unused | (turns & (restores | ~degenerate))), ROUNDING * error
 
 
-class _Iterate(NamedTuple):
-    solution: Array
-    residual: Array
-    direction: Array
-    number: Array
-    going: Array
-
-
 def _solve(point: Point, radius: Array, side: Array) -> tuple[Array, Array]:
     """Solve Hx = `side` by conjugate gradients, for the Hessian H in units of the radii.
 
-    Return x and the last direction. The residual cannot become small unless H is positive, so
-    the iteration stops short, on a direction where J is level or curves down, if there is one.
+    Return x and the last direction, along which J is level or curves down if it does along any.
     """
-    theta, unit = point.theta, largest(side)
+    theta = point.theta
 
     def hessian_times(v: Array) -> Array:
         move = radius * (v / largest(v))
         grads: Array = lax.map(jax.grad(point.objective), jnp.stack([theta + move, theta - move]))
         return (grads[0] - grads[1]) * (radius / largest(radius)) * (largest(v) / 2)
 
-    def iterate(old: _Iterate) -> _Iterate:
-        product = hessian_times(old.direction)
-        curvature, square = jnp.sum(old.direction * product), jnp.sum(old.residual**2)
-        residual = old.residual - square * (product / curvature)
-        new_square = jnp.sum(residual**2)
-        positive = (curvature > 0) & jnp.isfinite(new_square)
-        going = positive & (new_square > point.eps ** (2 / 3)) & (old.number < most)
-        return _Iterate(
-            jnp.where(
-                positive, old.solution + square * (unit / curvature) * old.direction, old.solution
-            ),
-            residual,
-            jnp.where(going, residual + new_square / square * old.direction, old.direction),
-            old.number + 1,
-            going,
-        )
-
     most = min(3 * theta.size, MOST_ITERATIONS)  # rounding makes it need more than one for each
-    first = _Iterate(jnp.zeros_like(side), side / unit, side / unit, jnp.int32(1), unit > 0)
-    last = lax.while_loop(lambda state: state.going, iterate, first)
+    last = conjugate_gradients(hessian_times, side, point.eps ** (2 / 3), most)
     return last.solution, last.direction
 
 
@@ -234,7 +208,7 @@ def _walk(
     return length / STRIDE, lowest
 
 
-def _oblique(theta: Array, k: int | Array) -> Array:
+def oblique(theta: Array, k: int | Array) -> Array:
     """The kth of many lines that no symmetry is likely to flatten, with entries of ±(½ to 1)."""
     bits = scramble(jnp.arange(theta.size, dtype=jnp.uint32) + scramble(jnp.uint32(k + 1)))
     size = (0.5 + (bits >> 8).astype(jnp.float32) / 2**25).astype(theta.dtype)
