@@ -256,10 +256,9 @@ def test_the_plot_shows_the_order_of_the_remainder(factor, order):
 @pytest.mark.parametrize(
     ("f", "x", "message"),
     [
-        (np.sin, theta, r"one real number, but it returned float64 of shape \(4,\)"),
+        (lambda x: "text", theta, r"f\(x\) holds no numbers"),
         (sines, np.array([1, np.nan]), r"x\[1\] is nan"),
         (np.log, -1.0, r"f\(x\) is nan"),
-        (sines, theta * 1j, "complex"),
         (sines, {}, "no numbers"),
         (sines, theta, "cannot differentiate f, so pass grad="),
         (theta, theta, "must be functions"),

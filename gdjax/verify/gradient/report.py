@@ -9,7 +9,7 @@ from gdjax.arrays import Floats
 from gdjax.display import Report, Section
 from gdjax.errors import DataError
 from gdjax.verify.audit import Judged, Verdict
-from gdjax.verify.gradient.parameters import label
+from gdjax.verify.gradient.layout import Place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Entry:
-    """The evidence for one coordinate, or for one random direction."""
+    """The evidence for one output along one coordinate, or along one random direction."""
 
     leaf: str  # such as "x['w']", or "direction 1"
     index: tuple[int, ...]
@@ -26,10 +26,16 @@ class Entry:
     differences: float = np.nan
     autodiff: float = np.nan  # NaN unless a hand-written gradient of a JAX cost is under test
     tolerance: float = np.nan
+    part: str = ""  # "Re" or "Im", if the leaf is complex
+    output: str = ""  # such as "f(x)['y'][2]"; empty if f returns one real number
+    mode: str = ""  # what is under test: "reverse mode", "forward mode", "grad" or "jvp"
 
     @property
     def place(self) -> str:
-        return label(self.leaf, self.index)
+        along = str(Place(self.leaf, self.index, self.part))
+        if not self.output:
+            return along
+        return f"∂({self.output})/∂{along}" if "∂" in self.output else f"∂{self.output}/∂{along}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
