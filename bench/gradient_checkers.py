@@ -129,7 +129,7 @@ def jacobian_by_jax(case: jacobians.Case) -> bool:
         x = jax.tree.map(jnp.asarray, widened(case))
         try:
             check_grads(case.with_rule(), (x,), order=case.order, modes=modes)
-        except AssertionError:
+        except (AssertionError, NotImplementedError):  # JAX cannot transpose a non-linear rule
             return False
     return True
 
@@ -153,7 +153,7 @@ def jacobian_by_torch(case: jacobians.Case) -> bool:
         def forward(context: Any, *leaves: Any) -> Any:
             context.save_for_backward(*leaves)
             context.save_for_forward(*leaves)
-            return plain(*leaves)
+            return tuple(a.clone() for a in plain(*leaves))  # forward mode fails on a view
 
         @staticmethod
         def jvp(context: Any, *tangents: Any) -> Any:

@@ -220,6 +220,15 @@ def test_a_term_that_rounding_erases_is_no_fault(offset):
     assert check(np.sin) == "wrong"
 
 
+def test_a_jitted_f_may_close_over_numpy_data():
+    slopes = A[0]
+    f = jax.jit(lambda x: x * slopes)
+    with jax.enable_x64(False):
+        before = f(x)
+        assert_gradient(f, x, grad=lambda x: np.diag(slopes))
+        np.testing.assert_array_equal(f(x), before)
+
+
 def test_f_may_close_over_a_dict_with_keys_of_several_types():
     table = {None: 2.0, "a": 3.0}
     assert_gradient(lambda x: table[None] * x, x, jvp=lambda x, v: 2 * v)

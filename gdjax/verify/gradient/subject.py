@@ -1,19 +1,18 @@
 """What a check works with: the values of f, and the claims of each derivative, in one precision."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import EPS, Floats, Ints, Tree
+from gdjax.arrays import EPS, Floats, Ints
 from gdjax.errors import DataError
 from gdjax.verify.gradient.calls import BATCH_ABOVE, Call, Values, batches, first_call
-from gdjax.verify.gradient.layout import Layout, Place, epsilon, holds
+from gdjax.verify.gradient.closures import forget_traces, narrow_data
+from gdjax.verify.gradient.layout import Layout, Place, epsilon
 from gdjax.verify.gradient.lines import Lines, rows_of
 from gdjax.verify.gradient.rules import Problem, Rule, by_autodiff, by_hand
 
@@ -35,7 +34,7 @@ class Derivative:
         self.values = outputs.join(values, self.call.batch)[0] if values else None
         self._at_x = self._inputs.join(products, outputs.size) if rule.kind == "whole" else None
         # Data in float32 may have been combined in float32, which widening x does not undo.
-        captured = [a for f in problem.sources for a in _captured(f) if epsilon(a) > EPS]
+        captured = narrow_data(problem.sources)
         self.epsilon = epsilon([products, problem.args, captured])
         rows = max((length for a in captured for length in np.shape(a)), default=0)
         self.bias = self.epsilon * (4 + rows**0.5 / 4)  # the relative error of a sum of rows
@@ -139,6 +138,7 @@ class Subject:
         with suppress(Exception):
             call = Call(problem.f, problem.inputs, problem.args, False, False)
             self.as_given = Layout(call(problem.inputs.vector), "f(x)").vector
+        forget_traces(problem.sources)
         self.values = Values(problem.f, problem.inputs, problem.args, widen)
         self.outputs = self.values.outputs
         self.undefined: dict[str, str] = {}  # the modes that JAX refuses, and why
@@ -175,6 +175,7 @@ class Subject:
         self.values.call.release()
         for derivative in filter(None, [*self.derivatives, self.autodiff]):
             derivative.release()
+        forget_traces(self.problem.sources)
 
     @property
     def is_scalar(self) -> bool:
@@ -203,27 +204,3 @@ class Subject:
                 return Place(f"(weighted sum {output + 1})")
             output = used[0]
         return self.problem.locate(self.outputs, output)
-
-
-def _captured(thing: Any, depth: int = 4) -> Iterator[Any]:
-    """The floats that a function closes over, directly or through the functions that it calls."""
-    owner = getattr(thing, "__self__", thing)  # of a method, or a built-in function's module
-    if holds(thing, jnp.inexact):
-        yield thing
-    elif depth and not inspect.ismodule(owner) and not inspect.isclass(owner):
-        if inspect.isfunction(thing):
-            with suppress(ValueError):  # a variable that is not yet bound
-                scope = inspect.getclosurevars(thing)
-                thing = [*scope.nonlocals.values(), *scope.globals.values(), thing.__defaults__]
-        elif isinstance(thing, partial):
-            thing = [thing.func, thing.args, list(thing.keywords.values())]
-        else:
-            thing = list(getattr(owner, "__dict__", {}).values())
-        for part in _leaves(thing):
-            yield from _captured(part, depth - 1)
-
-
-def _leaves(tree: Tree) -> Iterator[Any]:
-    """The leaves of a pytree, even where a dict has keys that JAX could not sort."""
-    for leaf in jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, dict)):
-        yield from _leaves(list(leaf.values())) if isinstance(leaf, dict) else [leaf]
