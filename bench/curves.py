@@ -10,6 +10,8 @@ from scipy.optimize import least_squares
 
 from gdjax.arrays import namespace
 
+TINY = 1e-30  # an imaginary step, which gives a derivative with no subtraction
+
 
 def either(name: str) -> Callable:
     """NumPy's function for SciPy, and JAX's for the solvers under test."""
@@ -47,11 +49,14 @@ class Curve:
         def residuals(shares):
             return self.residuals(shares * self.truth, self.x, self.y)
 
+        def jacobian(shares):
+            return np.stack([residuals(shares + TINY * 1j * e).imag / TINY for e in identity], 1)
+
+        identity = np.eye(len(self.truth))
         tight = {"xtol": 1e-15, "ftol": None, "gtol": None}
-        found = least_squares(residuals, np.ones(len(self.truth)), "cs", **tight)
-        shares, jacobian = found.x, found.jac
-        for _ in range(20):  # SciPy stops once J cannot show a gain, which may be at 7 digits
-            shares = shares - np.linalg.lstsq(jacobian, residuals(shares))[0]
+        shares = least_squares(residuals, np.ones(len(identity)), jacobian, **tight).x
+        for _ in range(50):  # SciPy stops once J cannot show a gain, which may be at 8 digits
+            shares = shares - np.linalg.lstsq(jacobian(shares), residuals(shares))[0]
         return shares * self.truth
 
     def digits(self, theta) -> float:

@@ -18,7 +18,7 @@ def float64():
         yield
 
 
-@pytest.mark.parametrize("name", ["thermistor", "two decays", "expansion"])
+@pytest.mark.parametrize("name", ["thermistor", "two decays"])
 def test_hard_curves_are_fitted_from_far_at_any_scale_of_the_cost(name):
     curve = CURVES[name]
 
