@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-class Iterate(NamedTuple):
+class Progress(NamedTuple):
     solution: Array
     residual: Array  # in units of b's largest entry
     direction: Array  # the last that was searched
@@ -18,15 +18,15 @@ class Iterate(NamedTuple):
 
 def conjugate_gradients(
     times: Callable[[Array], Array], b: Array, enough: float | Array, most: int
-) -> Iterate:
-    """Iterate until the residual's squared length is `enough`, or for `most` products.
+) -> Progress:
+    """Progress until the residual's squared length is `enough`, or for `most` products.
 
     The residual cannot become small unless H is positive, so the iteration stops short, on a
     direction where H is level or curves down, if there is one.
     """
     unit = jnp.max(abs(b))
 
-    def iterate(old: Iterate) -> Iterate:
+    def iterate(old: Progress) -> Progress:
         product = times(old.direction)
         curvature, square = jnp.sum(old.direction * product), jnp.sum(old.residual**2)
         residual = old.residual - square * (product / curvature)
@@ -34,7 +34,7 @@ def conjugate_gradients(
         positive = (curvature > 0) & jnp.isfinite(new_square)
         going = positive & (new_square > enough) & (old.number < most)
         solution = old.solution + square * (unit / curvature) * old.direction
-        return Iterate(
+        return Progress(
             jnp.where(positive, solution, old.solution),
             jnp.where(positive, residual, old.residual),
             jnp.where(going, residual + new_square / square * old.direction, old.direction),
@@ -44,5 +44,5 @@ def conjugate_gradients(
         )
 
     side = b / jnp.where(unit == 0, 1, unit)
-    first = Iterate(jnp.zeros_like(b), side, side, jnp.bool(True), jnp.int32(1), unit > 0)
+    first = Progress(jnp.zeros_like(b), side, side, jnp.bool(True), jnp.int32(1), unit > 0)
     return lax.while_loop(lambda state: state.going, iterate, first)

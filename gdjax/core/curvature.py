@@ -4,18 +4,17 @@ Everything here is in scaled coordinates z = scale·θ, in which the Hessian's d
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.arrays import Tree, matmul
-from gdjax.core.conjugate_gradients import Iterate, conjugate_gradients
+from gdjax.core.conjugate_gradients import Progress, conjugate_gradients
+from gdjax.core.implicit import Map
 from gdjax.core.matrices import ROUNDINGS, diagonal
 from gdjax.core.optimality import largest, oblique, only_if
-
-Map: TypeAlias = Callable[[Array], Array]
 
 DENSE_LIMIT = 200  # parameters; an ill-conditioned solve by products takes about as many
 TOGETHER = 16  # columns of the Hessian found at once, each with its own copy of J's work space
@@ -149,14 +148,14 @@ class Products(NamedTuple):
         found = self._solve(b, 0, residual, INVERSE_PRODUCTS * b.size)
         return jnp.where(self._solved(found, residual), found.solution, jnp.nan)
 
-    def _solve(self, b: Array, damping: float | Array, residual: float, most: int) -> Iterate:
+    def _solve(self, b: Array, damping: float | Array, residual: float, most: int) -> Progress:
         def times(z: Array) -> Array:
             return self.hessian.scaled(z, self.scale) + damping * z
 
         return conjugate_gradients(times, b, residual**2, most)
 
     @staticmethod
-    def _solved(found: Iterate, residual: float) -> Array:
+    def _solved(found: Progress, residual: float) -> Array:
         return jnp.sum(found.residual**2) <= residual**2
 
 

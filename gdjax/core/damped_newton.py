@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.core.curvature import DENSE_LIMIT, Dense, Hessian, Map, Products, measure
+from gdjax.core.curvature import DENSE_LIMIT, Dense, Hessian, Products, measure
+from gdjax.core.implicit import Map
 from gdjax.core.matrices import ROUNDINGS
 from gdjax.core.optimality import largest, only_if
 from gdjax.core.solver import choose
