@@ -16,6 +16,8 @@ Tree: TypeAlias = Any  # a pytree of arrays
 A = TypeVar("A", bound=Array)
 
 EPS = 2.0**-52
+TINY = 1e-300  # in place of a divisor of 0
+STATIC = {"static": True}  # marks a field of a pytree that is not an array
 
 
 def namespace(*arrays: Array) -> Any:

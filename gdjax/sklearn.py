@@ -3,11 +3,13 @@
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from gdjax.arrays import Floats
 from gdjax.core.losses import RowLoss
+from gdjax.data.arrays import as_sparse
 from gdjax.design.terms import Degree
 from gdjax.errors import DataError
 from gdjax.io.frames import is_frame, names_of, rereadable
@@ -104,11 +106,16 @@ class GDRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def _as_array(self, X: Any) -> Any:
         """gdjax finds what is not finite in its own pass."""
-        return check_array(X, ensure_all_finite=False, input_name="X", estimator=self)
+        if hasattr(X, "todense") and not issparse(X):  # JAX's
+            X = as_sparse(X).as_scipy()  # type: ignore[union-attr]
+        return check_array(
+            X, accept_sparse="csr", ensure_all_finite=False, input_name="X", estimator=self
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self.loss == "squared"
+        tags.input_tags.sparse = True
         return tags
 
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gdjax
+from gdjax.data.dataset import Dataset
 from tests.oracles import NIST, conditioned, digits, exact_fit, nist, solve
 
 seeds = st.integers(0, 2**32)
@@ -28,7 +29,15 @@ def test_nist_repeated_into_a_large_table(data, name):
     copies = 200_000 // len(y)
     options = {"degree": facts["degree"], "intercept": facts["intercept"]}
     fit = gdjax.fit(np.repeat(X, copies, axis=0), np.repeat(y, copies), **options)
-    assert digits(fit.theta, facts["coefficients"]) >= 10
+    spare = (len(y) - len(fit.theta)) / (fit.rows - len(fit.theta))
+    theta, stderr = (np.array(facts[name], float) for name in ("coefficients", "std_errors"))
+    assert_enough_digits(fit, theta, stderr * np.sqrt(spare))
+
+
+def assert_enough_digits(fit, theta, stderr):
+    """The rule for a large table."""
+    assert (abs(fit.theta - theta) <= np.maximum(1e-10 * abs(theta), 1e-8 * stderr)).all()
+    assert digits(fit.stderr, stderr) >= 6
 
 
 def check_exactly(X, y, copies=1, **options):
@@ -38,8 +47,10 @@ def check_exactly(X, y, copies=1, **options):
     fit = gdjax.fit(np.concatenate([X] * copies), np.tile(y, copies), **options)
     spare = (len(y) - len(theta)) / (fit.rows - len(theta))
     assert fit.converged
-    assert digits(fit.theta, theta) >= (13 if copies == 1 else 10)
-    assert digits(fit.stderr, stderr * np.sqrt(spare)) >= 10
+    assert_enough_digits(fit, theta, stderr * np.sqrt(spare))
+    if copies == 1:
+        assert digits(fit.theta, theta) >= 13
+        assert digits(fit.stderr, stderr) >= 10
     assert digits(fit.deviance, rss * copies) >= 10
 
 
@@ -177,3 +188,33 @@ def test_many_distinct_rows(order, noise):
     sums, moments = powers.sum(axis=0), y.astype(object) @ powers[:, :8]
     theta = solve([[*sums[i : i + 8], moments[i]] for i in range(8)])[:, 0].astype(float)
     assert digits(gdjax.fit(whole, y, degree=7).theta, theta) >= 10
+
+
+def exact_large_fit(X, y):
+    """θ and its standard errors, from sums in whole numbers."""
+    columns = np.column_stack([np.ones(len(y)), X, y])
+    whole = np.array([[int(value) for value in row] for row in (columns * 2.0**120).tolist()])
+    gram, p = (whole.T @ whole).tolist(), X.shape[1] + 1
+    solved = solve([gram[i] + [int(i == j) for j in range(p)] for i in range(p)])
+    rss = gram[p][p] - solved[:, 0] @ np.array(gram[p][:p])
+    variances = solved[:, 1:].diagonal() * rss / (len(y) - p)
+    return solved[:, 0].astype(float), np.sqrt(variances.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("condition", "noise", "outlier", "passes"),
+    [(1, 1, 0, 1), (1e3, 1, 0, 1), (1e5, 1, 0, 1), (1e7, 1, 0, 1), (10, 1e-3, 0, 1),
+     (1e5, 1e-9, 0, None), (1e10, 1, 0, None), (1e6, 1, 1e4, None)],
+)  # fmt: skip
+def test_a_large_table_gets_the_digits_that_it_needs(
+    condition, noise, outlier, passes, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    X = conditioned(rng, 30_000, 5, condition) + np.arange(5)
+    X[1, 2] += outlier  # in a row that the sample misses
+    y = X @ [1, -2, 3, 0, 0.5] + noise * rng.normal(size=len(X))
+    reduce, calls = Dataset.reduce, []
+    monkeypatch.setattr(Dataset, "reduce", lambda *a, **k: calls.append(1) or reduce(*a, **k))
+    fit, (theta, stderr) = gdjax.fit(X, y), exact_large_fit(X, y)
+    assert_enough_digits(fit, theta, stderr)
+    assert len(calls) == (passes or len(calls))

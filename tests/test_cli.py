@@ -70,7 +70,7 @@ def parsed(text):
 def test_the_main_job(cli, data):
     status, out, err = cli("fit --target quality", data / "real" / "winequality-red.csv")
     assert (status, err) == (0, [])
-    for expected in ("21.965208449", "alcohol", "0.276197699", "R² = 0.360551703", "1,599 rows"):
+    for expected in ("21.9652 ", "alcohol", "0.276198 ", "R² = 0.360552", "1,599 rows"):
         assert expected in out
     assert "steps, converged, on cpu" in out
 

@@ -26,6 +26,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gdjax import DataError, File, cli, fit, load
+from gdjax.data.compact import densely
 from gdjax.io import encode, scan
 from gdjax.io.table import open_like, open_table, text_columns
 from gdjax.io.text import reader
@@ -39,7 +40,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
 def whole(rows):
     """X and y side by side."""
-    return np.vstack([np.hstack([block.X, block.y]) for block in rows.read()])
+    return np.vstack([np.hstack([densely(block.X), block.y]) for block in rows.read()])
 
 
 def least_squares(table, degree=1):

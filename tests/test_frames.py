@@ -22,6 +22,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gdjax
 from gdjax import DataError, File
 from gdjax.data.block import LeftOut
+from gdjax.data.compact import densely
 from gdjax.data.hosts import together
 from gdjax.io import parts
 from gdjax.io.table import is_table, open_like, open_table, text_columns
@@ -44,7 +45,7 @@ def frame(request):
 
 def whole(rows):
     """X and y side by side."""
-    return np.vstack([np.hstack([block.X, block.y]) for block in rows.read()])
+    return np.vstack([np.hstack([densely(block.X), block.y]) for block in rows.read()])
 
 
 def test_is_table(frame):
@@ -84,7 +85,7 @@ def test_blocks_match_get_dummies(frame, monkeypatch, seed, rows):
     assert found.names == ("c[b]", "c[d]", "x", "k[10]", "k[100]")
     assert_array_equal(whole(found), expected[["c_b", "c_d", "x", "k_10", "k_100", "y"]])
     assert found.left_out.missing == rows - len(expected)
-    assert all(len(block.X) and block.X.dtype == np.float64 for block in found.read())
+    assert all(len(block.X) and densely(block.X).dtype == np.float64 for block in found.read())
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,9 @@ def test_against_statsmodels(weights, intercept, cov):
     printed = dict(
         line.split(" = ") for line in fit.summary().splitlines() if line[:3] in ("F =", "P>F")
     )
-    assert float(printed["F"]) == pytest.approx(peer.fvalue)
-    assert float(printed["P>F"]) == pytest.approx(peer.f_pvalue)
+    assert fit.covariance.f_value == pytest.approx(peer.fvalue)
+    assert printed["F"] == f"{fit.covariance.f_value[0]:.6g}"
+    assert float(printed["P>F"]) == pytest.approx(peer.f_pvalue, rel=5e-6)
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC1"])

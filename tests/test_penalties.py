@@ -109,7 +109,9 @@ def test_standardize(penalty):
 
 def assert_optimal(terms, y, fit, l1):
     """The KKT conditions, on centred columns."""
-    pull = (terms - terms.mean(axis=0)).T @ (y - fit.predict(terms[:, : len(fit.model.columns)]))
+    pull = (terms - terms.mean(axis=0)).T @ (
+        y - fit.predict(terms[:, : len(fit.model.design.terms.degrees)])
+    )
     pull, slopes = pull / len(y), fit.theta[1:]
     spreads = terms.std(axis=0)
     # Rounding θ to float64 moves the pull by the second term.

@@ -243,7 +243,7 @@ def test_half_precision_and_integers():
         ({"X": ["a"] * 5}, "X must be an array of numbers"),
         ({"X": np.ones(5) * 1j}, "real numbers"),
         ({"y": np.ones((5, 2)), "loss": "huber"}, "one target"),
-        ({"X": BCOO.fromdense(np.ones((5, 2)))}, "X is sparse"),
+        ({"y": BCOO.fromdense(np.ones(5))}, "y is sparse"),
         ({"l2": -1}, "l2"),
         ({"theta0": [1, 2]}, r"theta0 .*\(3,\)"),
         ({"loss": "hubber"}, "nearest: 'huber'"),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.arrays import Tree, matmul
-from gdjax.core.conjugate_gradients import Progress, conjugate_gradients
+from gdjax.core.conjugate_gradients import Search, search
 from gdjax.core.implicit import Map
 from gdjax.core.matrices import ROUNDINGS, diagonal
 from gdjax.core.optimality import largest, oblique, only_if
@@ -148,14 +148,14 @@ class Products(NamedTuple):
         found = self._solve(b, 0, residual, INVERSE_PRODUCTS * b.size)
         return jnp.where(self._solved(found, residual), found.solution, jnp.nan)
 
-    def _solve(self, b: Array, damping: float | Array, residual: float, most: int) -> Progress:
+    def _solve(self, b: Array, damping: float | Array, residual: float, most: int) -> Search:
         def times(z: Array) -> Array:
             return self.hessian.scaled(z, self.scale) + damping * z
 
-        return conjugate_gradients(times, b, residual**2, most)
+        return search(times, b, residual**2, most)
 
     @staticmethod
-    def _solved(found: Progress, residual: float) -> Array:
+    def _solved(found: Search, residual: float) -> Array:
         return jnp.sum(found.residual**2) <= residual**2
 
 

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from gdjax.arrays import A, Array, namespace
 from gdjax.core.losses import RowLoss, as_loss, squared
+from gdjax.core.sparse import as_bcoo
 from gdjax.errors import DataError, refuse_fork
 
 
@@ -33,19 +34,21 @@ def cost(
 ) -> jax.Array:
     """J(θ) = Σwᵢ·loss(xᵢθ, yᵢ) / Σw, which is ‖Xθ − y‖² / 2m by default.
 
-    X is (m, p), with any ones column included. θ is (p,) with y (m,) or (m, 1), or θ is (p, k)
-    with y (m, k), and then J is the sum over the k targets. `loss` is a name or a function.
+    X is (m, p), dense or BCOO, with any ones column included. θ is (p,) with y (m,) or (m, 1),
+    or θ is (p, k) with y (m, k), and then J is the sum over the k targets. `loss` is a name or a
+    function.
     """
     refuse_fork()
     loss = loss if callable(loss) else as_loss(loss)
-    theta, X, y = jnp.asarray(theta), jnp.asarray(X), jnp.asarray(y)
+    sparse = as_bcoo(X)
+    theta, X, y = jnp.asarray(theta), jnp.asarray(X) if sparse is None else sparse, jnp.asarray(y)
     if X.ndim != 2 or theta.ndim not in (1, 2) or X.shape[1] != len(theta):
         raise DataError(f"X must be (m, p) and theta (p,) or (p, k), not {X.shape}, {theta.shape}")
     theta = theta.astype(jnp.result_type(theta, float))  # integer squares would overflow
-    h = jnp.matmul(X, theta, precision="highest")
-    if y.shape[:1] != h.shape[:1] or y.size != h.size or not len(X):
+    h = jnp.matmul(X, theta, precision="highest") if sparse is None else sparse @ theta
+    if y.shape[:1] != h.shape[:1] or y.size != h.size or not len(h):
         raise DataError(f"y has shape {y.shape}, but X @ theta has shape {h.shape}, with m ≥ 1")
-    total_weight = float(len(X)) if weights is None else jnp.sum(weights)
+    total_weight = float(len(h)) if weights is None else jnp.sum(weights)
     return total_loss(h, y.reshape(h.shape), weights, loss) / total_weight
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.arrays import Tree
-from gdjax.core.conjugate_gradients import conjugate_gradients
+from gdjax.core.conjugate_gradients import search
 from gdjax.core.shuffle import scramble
 from gdjax.core.solver import any_in_batch
 
@@ -182,7 +182,7 @@ def _solve(point: Point, radius: Array, side: Array) -> tuple[Array, Array]:
         return (grads[0] - grads[1]) * (radius / largest(radius)) * (largest(v) / 2)
 
     most = min(3 * theta.size, MOST_ITERATIONS)  # rounding makes it need more than one for each
-    last = conjugate_gradients(hessian_times, side, point.eps ** (2 / 3), most)
+    last = search(hessian_times, side, point.eps ** (2 / 3), most)
     return last.solution, last.direction
 
 

@@ -4,14 +4,15 @@ A solver is three pure functions of a state whose shapes never change. So the sa
 compiled into a loop, or be called from Python when J′ needs a pass over host blocks or files.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from gdjax.arrays import Tree
+from gdjax.arrays import Tree, namespace
 
 State = TypeVar("State")
 
@@ -65,9 +66,22 @@ def iterate(solver: Solver[State], state: State, limit: int) -> Iterator[State]:
 
 
 def choose(flag: Array, chosen: State, otherwise: State) -> State:
-    """One of two pytrees, without a branch."""
+    """One of two pytrees. In JAX it takes no branch."""
+    if namespace(flag) is np:
+        return chosen if flag else otherwise
     result: State = jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
     return result
+
+
+def repeat(
+    unfinished: Callable[[State], Array], body: Callable[[State], State], state: State
+) -> State:
+    """`lax.while_loop`, or Python's own loop over a state of NumPy arrays."""
+    if namespace(unfinished(state)) is not np:
+        return lax.while_loop(unfinished, body, state)
+    while unfinished(state):
+        state = body(state)
+    return state
 
 
 @jax.custom_batching.custom_vmap

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax.arrays import EPS, Array
+from gdjax.core.sparse import as_bcoo
 from gdjax.data import shards
 from gdjax.data.block import Block, Column, Source, default_names
+from gdjax.data.compact import Sparse
 from gdjax.data.hosts import Gather, alone
 from gdjax.data.messages import Plain
 from gdjax.errors import DataError
@@ -35,7 +37,29 @@ def refuse_sparse(values: object, name: str) -> None:
     """NumPy would take a JAX sparse matrix apart one value at a time."""
     for method in ("toarray", "todense"):
         if hasattr(values, method):
-            raise DataError(f"{name} is sparse: pass {name}.{method}(), or yield dense batches")
+            raise DataError(f"{name} is sparse, as only X may be: pass {name}.{method}()")
+
+
+def as_sparse(X: Any) -> Sparse | None:
+    """A SciPy or JAX sparse matrix as rows on the host, or None if X is neither."""
+    if not hasattr(X, "todense"):
+        return None
+    from scipy import sparse
+
+    if not 1 <= len(X.shape) <= 2:
+        raise DataError(f"X must have shape (m,) or (m, n), not {X.shape}")
+    if not sparse.issparse(X):
+        with shards.own_settings():
+            entries: Any = as_bcoo(X)
+        values, places = np.asarray(as_numbers(entries.data, "X")), np.asarray(entries.indices)
+        rows, columns = places[:, 0], places[:, -1] * (X.ndim - 1)
+        shape = (*X.shape, 1)[:2]
+        values = values if values.itemsize >= 4 else values.astype(np.float32)  # as SciPy needs
+        inside = (rows < shape[0]) & (columns < shape[1])  # others are padding
+        X = sparse.coo_array((values[inside], (rows[inside], columns[inside])), shape)
+    if X.dtype.kind not in "biuf":
+        raise DataError(f"X must hold real numbers, not {X.dtype}")
+    return Sparse.of(X.reshape(-1, 1) if X.ndim == 1 else X)
 
 
 def as_numbers(values: Any, name: str) -> Array:
@@ -60,7 +84,8 @@ def as_numbers(values: Any, name: str) -> Array:
 
 def as_block(X: Any, y: Any, weights: Any, groups: Array | None, gather: Gather) -> Block:
     """This host's rows, with their shapes checked. A y of None has no columns."""
-    X = as_numbers(X, "X")
+    sparse = as_sparse(X)
+    X = as_numbers(X, "X") if sparse is None else sparse
     y = np.empty((*X.shape[:1], 0)) if y is None else as_numbers(y, "y")
     weights = None if weights is None else as_numbers(weights, "weights")
     check_shapes(block := Block(X, y, weights, groups))
@@ -76,8 +101,8 @@ def check_shapes(block: Block) -> None:
             shapes = "(m,) or (m, n)" if dimensions == 2 else "(m,)"
             raise DataError(f"{name} must have shape {shapes}, not {part.shape}")
     for name, part in (("y", y), ("weights", weights), ("the labels", groups)):
-        if part is not None and len(part) != len(X):
-            raise DataError(f"X has {len(X)} rows, but {name} has {len(part)}")
+        if part is not None and len(part) != X.shape[0]:
+            raise DataError(f"X has {X.shape[0]} rows, but {name} has {len(part)}")
 
 
 def _stays_on_devices(X: Array) -> bool:
@@ -90,12 +115,11 @@ def _stays_on_devices(X: Array) -> bool:
 
 def describe(block: Block) -> tuple[tuple[Column, ...], tuple[str, ...]]:
     """The columns and targets of unnamed arrays."""
-    eps, dtype = EPS, block.X.dtype
-    if jnp.issubdtype(dtype, jnp.floating):
-        eps = max(eps, float(jnp.finfo(dtype).eps))
+    eps = EPS
+    if jnp.issubdtype(block.X.dtype, jnp.floating):
+        eps = max(eps, float(jnp.finfo(block.X.dtype).eps))
     n, k = shards.widths(block)
-    columns = tuple(Column(name, eps=eps) for name in default_names("x", n))
-    return columns, tuple(default_names("y", k))
+    return (Column("x", eps=eps, count=n),) if n else (), tuple(default_names("y", k))
 
 
 def open_arrays(X: Any, y: Any, weights: Any, labels: Any, gather: Gather) -> Source:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from gdjax.data import shards
 from gdjax.data.arrays import as_block, describe
 from gdjax.data.block import Block, Column, Source, joined
+from gdjax.data.compact import Sparse
 from gdjax.data.cores import single_threaded_blas
 from gdjax.data.hosts import Gather
 from gdjax.errors import DataError
@@ -38,8 +38,8 @@ class _Batches:
         blocks = _regrouped(self.opened.pop() if self.opened else self._checked())
         while block := _users_next(blocks):
             digest.update(b"%d" % len(block.X))
-            for part in shards.spread(block, CHECKED_ROWS):
-                digest.update(b"" if part is None else part.astype(float).tobytes())
+            for part in jax.tree.leaves(shards.spread(block, CHECKED_ROWS)):
+                digest.update(part.astype(float).tobytes())
             yield block
         self.digest = self.digest or digest.digest()
         if self.digest != digest.digest():
@@ -66,11 +66,11 @@ class _Batches:
         X, y, weights = (*batch, None)[:3]
         block = as_block(X, y, weights, None, self.gather)
         names = tuple(map(str, getattr(X, "column_names", getattr(X, "columns", ()))))
-        layout = (*shards.widths(block), weights is None, names)
+        layout = (*shards.widths(block), weights is None, names, isinstance(block.X, Sparse))
         if self.layout is None:
             self.layout, (self.columns, self.targets) = layout, describe(block)
             if names:
-                self.columns = tuple(replace(self.columns[0], name=name) for name in names)
+                self.columns = tuple(Column(name, eps=self.columns[0].eps) for name in names)
         elif layout != self.layout:
             raise DataError("its columns differ from those of the first batch")
         return block

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
 from gdjax.arrays import EPS, Array
+from gdjax.data.compact import Compact
 
 Domain: TypeAlias = tuple[float, float]  # the least and the greatest y that a loss takes
 Kind: TypeAlias = Literal["number", "boolean", "date", "duration", "category"]
@@ -24,17 +25,18 @@ def outside(domain: Domain, value: float) -> str:
 class Block(NamedTuple):
     """Consecutive rows, in any real dtype and memory order."""
 
-    X: Array  # (b, n)
+    X: Any  # (b, n): an `Array`, or `Compact` if it is mostly zeros
     y: Array  # (b, k); k is 0 when there is no target
     weights: Array | None = None  # (b,)
     groups: Array | None = None  # (b,) integer codes from 0: clusters or folds
 
     def map(self, change: Callable[[Any], Any]) -> "Block":
-        """The same change to each part that is present."""
-        return Block._make(None if part is None else change(part) for part in self)
+        """The same change to each array."""
+        changed: Block = jax.tree.map(change, self)
+        return changed
 
     def take(self, rows: slice | Array) -> "Block":
-        return self.map(itemgetter(rows))
+        return Block._make(None if part is None else part[rows] for part in self)
 
     def pieces(self, height: int) -> Iterator["Block"]:
         """Views of at most `height` rows each."""
@@ -45,8 +47,10 @@ def joined(blocks: Sequence[Block]) -> Block:
     """Host blocks as one."""
     if len(blocks) == 1:
         return blocks[0]
-    parts = zip(*blocks, strict=True)
-    return Block._make(None if part[0] is None else np.concatenate(part) for part in parts)
+    X, *others = zip(*blocks, strict=True)
+    join: Any = type(X[0]).joined if isinstance(X[0], Compact) else np.concatenate
+    rest = (None if part[0] is None else np.concatenate(part) for part in others)
+    return Block._make([join(X), *rest])
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,41 @@ class Column:
     levels: tuple[str, ...] = ()
     eps: float = EPS  # relative spacing of the type that the values were stored in
     reference: bool = True  # whether a category's first level has no indicator
+    count: int = 1  # above 1, it stands for that many columns of an array: name0, name1, …
+
+    @property
+    def width(self) -> int:
+        """The number of its columns in X."""
+        return len(self.levels) - int(self.reference) if self.kind == "category" else self.count
 
     @property
     def names(self) -> tuple[str, ...]:
         """The names of its columns in X."""
         if self.kind == "category":
             return tuple(f"{self.name}[{level}]" for level in self.levels[int(self.reference) :])
-        return (f"{self.name}[days]" if self.kind in ("date", "duration") else self.name,)
+        if self.kind in ("date", "duration"):
+            return (f"{self.name}[days]",)
+        return tuple(default_names(self.name, self.count))
+
+
+def singly(columns: Sequence[Column]) -> tuple[Column, ...]:
+    """With one for each column of an array."""
+    groups = ([c] if c.count == 1 else [Column(n, eps=c.eps) for n in c.names] for c in columns)
+    return tuple(column for group in groups for column in group)
+
+
+def names_in(columns: Sequence[Column]) -> tuple[str, ...]:
+    """The names of the columns of X."""
+    return tuple(name for column in columns for name in column.names)
+
+
+def name_at(columns: Sequence[Column], at: int) -> str:
+    """Of one column of X."""
+    for column in columns:
+        if at < column.width:
+            return f"{column.name}{at}" if column.count > 1 else column.names[at]
+        at -= column.width
+    raise IndexError(at)
 
 
 def default_names(stem: str, count: int) -> list[str]:
@@ -92,6 +124,7 @@ class Reading:
     separator: str | None = None  # of a text file
     options: dict[str, Any] = field(default_factory=dict)  # those given in `File`
     files: list[str] = field(default_factory=list)  # a digest of each file they were given for
+    first_index: int | None = None  # of a LIBSVM file's columns
 
 
 @dataclass(frozen=True)
@@ -108,5 +141,9 @@ class Source:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names of the columns of X."""
-        return tuple(name for column in self.columns for name in column.names)
+        return names_in(self.columns)
+
+    @property
+    def inputs(self) -> int:
+        """The number of columns of X."""
+        return sum(column.width for column in self.columns)

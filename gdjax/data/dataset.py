@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from gdjax.arrays import EPS
+from gdjax.arrays import EPS, Tree
 from gdjax.data import devices as on_device
 from gdjax.data import shards
 from gdjax.data.block import Block, Source, joined
+from gdjax.data.compact import Sparse
 from gdjax.data.cores import cores, single_threaded_blas
 from gdjax.data.devices import Device
 from gdjax.data.hosts import Gather, alone
@@ -28,6 +29,8 @@ BLOCK_CELLS = 2**18  # work space that stays in a core's cache
 FEW_CELLS = 2**11  # BLAS gives so little work one thread by itself
 TASK_CELLS = 2**20  # enough work to hide the cost of handing it to a thread
 HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum accurately
+MOST_CELLS = 2**24  # however few rows that leaves in a block
+OUTPUT_SHARE = 4  # a block has at least this many cells for each cell of its sums
 TPU_ROUNDOFF = 2.0**-44  # a pair of float32 holds 48 bits, and its arithmetic loses a few
 
 
@@ -39,6 +42,7 @@ class Dataset:
     width: int  # cells of work space for each row
     devices: Sequence[Device] | None = None  # None leaves rows where they lie; [] is the host
     gather: Gather = alone
+    output: int = 0  # cells in the sums of a block, if they are so many that blocks should be tall
 
     @cached_property
     def _opened(self) -> list[Iterator[Block]]:
@@ -71,11 +75,14 @@ class Dataset:
 
     def _choose(self, first: Block, asked: Sequence[Device] | None) -> list[Device]:
         claim_jax()
+        if isinstance(first.X, Sparse):
+            return []
         if isinstance(first.X, jax.Array) and (asked is None or shards.lies_on(first, asked)):
             return list(shards.mesh_of(first).devices.flat)
         if asked is not None or jax.default_backend() != "gpu":
             return list(asked or [])
-        gpus, row_bytes = jax.local_devices(), first.X[:1].nbytes + first.y[:1].nbytes
+        gpus = jax.local_devices()
+        row_bytes = sum(part.nbytes for part in jax.tree.leaves(first.take(slice(1))))
         worth = on_device.worth_sending(len(first.X), row_bytes, self.width, cores(), len(gpus))
         return gpus if worth else []
 
@@ -120,6 +127,18 @@ class Dataset:
         """Passes over only these host rows, such as a sample."""
         return Dataset(replace(self.source, read=lambda: iter([block])), self.width, devices=[])
 
+    def changed(self, change: Callable[[Iterator[Block]], Iterable[Block]]) -> "Dataset":
+        """Passes over what `change` makes of this host's blocks."""
+        source = replace(self.source, read=lambda: iter(change(self.read())))
+        return replace(self, source=source)
+
+    def resized(self, width: int, output: int = 0) -> "Dataset":
+        """For other work on the same rows. A pass that has been begun goes on."""
+        other = replace(self, width=width, output=output)
+        kept = ("_opened", "first", "rows_at_hand")
+        vars(other).update({name: vars(self)[name] for name in kept if name in vars(self)})
+        return other
+
     def reduce(
         self, work: Callable[..., Sums], *args: Any, cells: int = BLOCK_CELLS, **static: Any
     ) -> Sums:
@@ -142,19 +161,26 @@ class Dataset:
                 height,
                 rounds=self.source.calls_user,
             )
+        total: Sums = self.total(sums, (args, repr(static)))
+        return total
+
+    def total(self, sums: Iterable[Sums], about: Tree = None) -> Sums:
+        """Of every host's sums. `about` is what the hosts must agree on."""
         with single_threaded_blas():
             own = pairwise(sums)
-        shares: list[Sums | None] = self.gather(own, (args, repr(static)))
+        shares: list[Sums | None] = self.gather(own, about)
         return reduce(add, (share for share in shares if share is not None))
 
-    def scan(self, work: Callable[[Block], Result]) -> Iterator[Result]:
+    def scan(self, work: Callable[[Block], Result], cells: int = BLOCK_CELLS) -> Iterator[Result]:
         """work(block) for each of this host's blocks in order, computed on the host."""
-        height = self._height(BLOCK_CELLS)
+        height = self._height(cells)
         lists = self._on_threads(lambda pieces: list(map(work, pieces)), height, rounds=True)
         return chain.from_iterable(lists)
 
     def _height(self, cells: int) -> int:
-        return min(max(cells >> self.width.bit_length() - 1, HEIGHTS[0]), HEIGHTS[1])
+        bits = self.width.bit_length() - 1
+        usual = min(max(cells >> bits, HEIGHTS[0]), HEIGHTS[1], max(1, MOST_CELLS >> bits))
+        return max(usual, OUTPUT_SHARE * self.output >> bits)
 
     def _on_threads(
         self,
@@ -183,7 +209,7 @@ def _bound(work: Callable[..., Sums], **static: Any) -> Callable[..., Sums]:
 def _check_shares(shares: Sequence[Block]) -> None:
     if len({share.weights is None for share in shares}) > 1:
         raise DataError("only some of the hosts have weights")
-    if len({share.X.tobytes() + share.y.tobytes() for share in shares}) == 1:
+    if len({b"".join(part.tobytes() for part in jax.tree.leaves(s[:2])) for s in shares}) == 1:
         raise DataError(
             "every host has the same rows, which would count more than once: give each host its "
             "own, or pass device=jax.local_devices()[0] for a fit on one host"

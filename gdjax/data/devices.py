@@ -58,11 +58,10 @@ def would_flush(device: Device, block: Block) -> bool:
     """Whether a column is so small that it matters that XLA's CPU code reads subnormals as 0."""
     if device.platform != "cpu":
         return False
-    for part in shards.spread(block, PROBED_ROWS)[:3]:
-        if part is not None:
-            sizes = np.abs(part.astype(float)).max(axis=0)
-            if ((sizes > 0) & (sizes < (TINY32 if part.itemsize < 8 else TINY64))).any():
-                return True
+    for part in jax.tree.leaves(shards.spread(block, PROBED_ROWS)):
+        sizes = np.abs(part.astype(float)).max(axis=0)
+        if ((sizes > 0) & (sizes < (TINY32 if part.itemsize < 8 else TINY64))).any():
+            return True
     return False
 
 

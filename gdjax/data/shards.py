@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gdjax.arrays import Array
 from gdjax.data.block import Block
+from gdjax.data.compact import Compact
 from gdjax.errors import DataError, refuse_fork
 
 AXES = ("rows", "columns")
@@ -64,7 +65,9 @@ def widths(block: Block) -> tuple[int, int]:
 
 
 def row_cells(block: Block) -> int:
-    return sum(widths(block))
+    """The values that are stored for each row."""
+    inputs, targets = widths(block)
+    return (block.X.stored if isinstance(block.X, Compact) else inputs) + targets
 
 
 def lies_on(block: Block, devices: Collection[Device]) -> bool:
@@ -72,14 +75,15 @@ def lies_on(block: Block, devices: Collection[Device]) -> bool:
 
 
 def mesh_of(block: Block) -> Mesh:
-    assert isinstance(block.X, jax.Array)
-    mesh: Mesh = block.X.sharding.mesh  # type: ignore[attr-defined]
+    mesh: Mesh = jax.tree.leaves(block.X)[0].sharding.mesh
     return mesh
 
 
 def layout(block: Block) -> Block:
     """How each part is split over the mesh."""
-    return Block._make([P(*AXES[: block.X.ndim]), *block.map(lambda _: P("rows"))[1:]])
+    return Block._make(
+        [P(*AXES[: block.X.ndim]), *block._replace(X=None).map(lambda _: P("rows"))[1:]]
+    )
 
 
 def send(block: Block, devices: Sequence[Device]) -> Block:

@@ -6,15 +6,17 @@ user's units. All three have shape (p, k), and row 0 is the intercept, which is 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from gdjax.arrays import A, Array, Floats, namespace
+from gdjax.arrays import STATIC, A, Array, Floats, Ints, namespace
 from gdjax.data.block import Block
-from gdjax.design.terms import Terms, binomial_expansion
+from gdjax.data.compact import Coded, Compact, densely
+from gdjax.design.matrix import DesignMatrix
+from gdjax.design.terms import Terms, binomial_expansion, shared_terms
 from gdjax.linalg.double_double import (
     MAX_SLICES,
     DoubleDouble,
@@ -26,7 +28,6 @@ from gdjax.linalg.double_double import (
     widened,
 )
 
-STATIC = {"static": True}
 NARROW = 16  # NumPy is slow along rows shorter than this
 
 
@@ -91,6 +92,8 @@ class Design:
     inputs: Shift
     targets: Shift
     weight_scale: Array  # a power of four
+    # If given, the other columns of a compact X stay compact. They are not shifted or scaled.
+    dense_columns: tuple[int, ...] | None = field(default=None, metadata=STATIC)
 
     @property
     def first(self) -> int:
@@ -101,20 +104,66 @@ class Design:
         """Scale the weights, and make rows of zero weight harmless whatever they hold."""
         if block.weights is None:
             return block
-        xp = namespace(block.X, block.weights)
+        xp = namespace(block.y, block.weights)
         weights = block.weights.astype(self.weight_scale.dtype) / self.weight_scale
         block = block._replace(weights=weights)
         if xp is np:
             return block if weights.all() else block.take(weights != 0)
         counts = (weights != 0)[:, None]
-        return block._replace(
-            X=xp.where(counts, block.X, self.inputs.centre[None]),
-            y=xp.where(counts, block.y, self.targets.centre[None]),
-        )
+        X = block.X
+        if isinstance(X, Coded):
+            centre = self.inputs.centre[np.array(X.dense_columns, np.int32)]
+            X = replace(X, numbers=xp.where(counts, X.numbers, centre[None]))
+        else:
+            X = xp.where(counts, X, self.inputs.centre[None])
+        return block._replace(X=X, y=xp.where(counts, block.y, self.targets.centre[None]))
 
-    def expand(self, X: Array, exact: bool = False) -> Any:
-        """The design's columns without the constant, as rows: (p − 1, b)."""
-        curved = self.terms.degree > 1
+    @_cached_on_host
+    def dense_part(self) -> Any:
+        """The design of the dense columns alone."""
+        assert self.dense_columns is not None
+        at, inputs = np.array(self.dense_columns, np.int32), self.inputs
+        terms = shared_terms(tuple(self.terms.degrees[j] for j in at), self.terms.crossed)
+        inputs = replace(inputs, centre=inputs.centre[at], scale=inputs.scale[at])
+        return Design(terms, self.intercept, inputs, self.targets, self.weight_scale)
+
+    @_cached_on_host
+    def slots(self) -> Any:
+        """For each coefficient, its column in a `DesignMatrix`."""
+        if self.dense_columns is None:
+            return np.arange(self.terms.count)
+        linear, dense = self.terms.linear, np.zeros(len(self.terms.degrees), bool)
+        dense[list(self.dense_columns)] = True
+        count = self.dense_part.terms.count
+        slots: Ints = np.where(dense, (dense & linear).cumsum(), count - 1 + (~dense).cumsum())
+        return np.concatenate([[0], slots[linear], np.arange(1 + (dense & linear).sum(), count)])
+
+    def matrix(self, X: Array | Compact) -> DesignMatrix:
+        """The design's columns, of which those that can stay compact."""
+        if self.dense_columns is None or not isinstance(X, Compact):
+            dense, count = self.expand(X), self.terms.count
+            return DesignMatrix(dense, Coded.without_categories(dense.T), np.arange(count), count)
+        numbers, rest = X.split(self.dense_columns)
+        dense = self.dense_part.expand(numbers)
+        width = 1 + len(dense) + X.shape[1] - len(self.dense_columns)
+        return DesignMatrix(dense, rest, self.slots, width)
+
+    def values(self, X: Array | Compact, beta: Precise, slices: int) -> Any:
+        """The model's values at the rows X, before the targets' shift is undone: (k, b)."""
+        if self.dense_columns is None:
+            return rounded(combine(self.expand(X, slices > 0), beta, slices))
+        matrix = self.matrix(X)
+        return matrix.matvec(matrix.placed(rounded(beta)))
+
+    def row_cells(self, X: Array | Compact | None) -> int:
+        """The work space that `values` needs for a row like those of X."""
+        if self.dense_columns is None or not isinstance(X, Compact):
+            return max(self.terms.count, len(self.terms.degrees)) + len(self.targets.scale)
+        return int(self.dense_part.terms.count + X.stored + len(self.targets.scale))
+
+    def expand(self, X: Array | Compact, exact: bool = False) -> Any:
+        """The design's columns without the constant, as dense rows: (p − 1, b)."""
+        X, curved = densely(X), self.terms.degree > 1
         u = self.inputs.apply(X, exact, by_columns=curved or exact)
         u = widened(u) if exact and curved else u
         if self.intercept or not curved:
@@ -184,10 +233,15 @@ class Design:
             return np.asarray(rounded(beta + self.offset))
         if self.terms.degree > 1:
             return np.asarray(rounded(dot(self.unshift, beta, MAX_SLICES) + self.offset))
-        intercept = (widened(beta) * self.unshift[:1].T).sum() + self.offset[:1]
-        return np.concatenate([intercept.hi, rounded(beta)[1:]])
+        if self.offset.shape[1] > NARROW:
+            level = dot(self.unshift[:1], beta, MAX_SLICES)
+        else:  # quicker for a few targets
+            level = (widened(beta) * self.unshift[:1].T).sum()
+        return np.concatenate([(level + self.offset[:1]).hi, rounded(beta)[1:]])
 
     def beta(self, tau: Array, slices: int = 0) -> Any:
+        if not self.inputs.moves:
+            return (widened(tau) if slices else tau) + -self.offset
         return dot(self.reshift, tau, slices) + -self.offset
 
     def theta(self, tau: A) -> A:

@@ -1,19 +1,24 @@
 """Choosing the design from the data, and finding where the data is unusable."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from gdjax.arrays import Floats
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Source, outside
+from gdjax.data.compact import Compact, densely
 from gdjax.data.dataset import Dataset
+from gdjax.data.shards import row_cells
 from gdjax.design.design import Design, Shift
 from gdjax.design.terms import Terms
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import power_of_two
 
+Result = TypeVar("Result")
+
+NO_WEIGHT = "every weight is 0, so there are no rows to fit"
 SURVEY_ROWS = 256
 FAR_FROM_ZERO = 1.25  # spreads; a mean beyond it would cost digits if it were not subtracted
 SAFE_EXPONENT = 100  # a linear column within 2 to this power of 1 needs no scaling
@@ -36,7 +41,7 @@ def survey(block: Block) -> Survey | None:
     if not len(block.X):
         return None
     weights = np.ones(len(block.X)) if block.weights is None else np.asarray(block.weights, float)
-    return _summarise(np.concatenate([block.X, block.y], axis=1, dtype=float), weights)
+    return _summarise(np.concatenate([densely(block.X), block.y], axis=1, dtype=float), weights)
 
 
 def _summarise(values: Floats, weights: Floats) -> Survey:
@@ -54,7 +59,7 @@ def drift(sample: Block, degree: int) -> float:
     Rounding errors mostly cancel, but adding one value again and again repeats one error.
     """
     roots = [] if sample.weights is None else [np.sqrt(sample.weights[:, None], dtype=float)]
-    values = np.concatenate([sample.X, sample.y, *roots], axis=1, dtype=float)
+    values = np.concatenate([densely(sample.X), sample.y, *roots], axis=1, dtype=float)
     # Whole numbers sum exactly, but their residuals do not: the last column finds repeated rows.
     values = np.sort(np.column_stack([values, values @ np.cos(np.arange(values.shape[1]) + 1)]), 0)
     exact = (values == np.rint(values)) & (abs(values) < 2 ** (19 / max(1, degree)))
@@ -64,20 +69,36 @@ def drift(sample: Block, degree: int) -> float:
 
 def survey_all(dataset: Dataset, loss: Loss) -> Survey:
     """A pass of its own, for when a sample has misled. It raises at the first unusable value."""
+    surveys = [found for found in checked(dataset, loss, survey) if found]
+    surveys = [each for share in dataset.gather(surveys) for each in share]
+    if not surveys:
+        raise DataError(NO_WEIGHT)
+    return _merge(surveys)
 
-    def inspect(block: Block) -> tuple[int, tuple[int, str] | None, Survey | None]:
-        return len(block.X), first_fault(block, dataset.source, loss), survey(block)
 
-    surveys, seen = [], 0
-    for rows, fault, found in dataset.scan(inspect):
+def checked(dataset: Dataset, loss: Loss, work: Callable[[Block], Result]) -> Iterator[Result]:
+    """`dataset.scan(work)`, which raises at the first unusable value."""
+
+    def inspect(block: Block) -> tuple[int, tuple[int, str] | None, list[Result]]:
+        fault = first_fault(block, dataset.source, loss)
+        return len(block.X), fault, [] if fault else [work(block)]
+
+    seen = 0
+    for rows, fault, results in dataset.scan(inspect):
         if fault:
             raise DataError(f"row {seen + fault[0]}, {fault[1]}")
         seen += rows
-        surveys += [found] if found else []
-    surveys = [each for share in dataset.gather(surveys) for each in share]
-    if not surveys:
-        raise DataError("every weight is 0, so there are no rows to fit")
-    return _merge(surveys)
+        yield from results
+
+
+def check_rows(dataset: Dataset, loss: Loss) -> None:
+    """Raise at the first unusable value, or if no row has any weight."""
+    dataset = dataset.resized(row_cells(dataset.first) + 1 if dataset.first else 1)
+    counts = list(
+        checked(dataset, loss, lambda block: block.weights is None or block.weights.any())
+    )
+    if not any(dataset.gather(any(counts))):
+        raise DataError(NO_WEIGHT)
 
 
 def _merge(surveys: Iterable[Survey]) -> Survey:
@@ -90,14 +111,17 @@ def _merge(surveys: Iterable[Survey]) -> Survey:
 
 def first_fault(block: Block, rows: Source, loss: Loss) -> tuple[int, str] | None:
     """The first row with a value that cannot be used, and what is wrong with it."""
-    weights = np.ones(len(block.X)) if block.weights is None else block.weights
-    values = np.concatenate([block.X, block.y, weights[:, None]], axis=1, dtype=float)
-    n, (low, high) = block.X.shape[1], loss.domain
-    bad = ~np.isfinite(values)
-    bad[:, n:-1] |= (block.y < low) | (block.y > high)
-    bad[:, -1] |= weights < 0
-    for row, column in np.argwhere(bad & (weights != 0)[:, None])[:1].tolist():
-        value, name = values[row, column], (*rows.names, *rows.targets, None)[column]
+    X, y, (low, high) = block.X, np.asarray(block.y), loss.domain
+    weights = np.ones(len(X)) if block.weights is None else np.asarray(block.weights)
+    finite = X.finite_rows() if isinstance(X, Compact) else np.isfinite(X).all(axis=1)
+    bad_y = ~np.isfinite(y) | (y < low) | (y > high)
+    bad_weight = ~np.isfinite(weights) | (weights < 0)
+    bad = (~finite | bad_y.any(axis=1) | bad_weight) & (weights != 0)
+    for row in np.flatnonzero(bad)[:1].tolist():
+        x, n = densely(X[row : row + 1])[0], X.shape[1]
+        column = int(np.concatenate([~np.isfinite(x), bad_y[row], [True]]).argmax())
+        value = np.concatenate([x, y[row], weights[row : row + 1]], dtype=float)[column]
+        name = (*rows.names, *rows.targets, None)[column]
         if name is None:
             return row, f"weights: {value:g} is not a finite weight of 0 or more"
         place = f"column {column} of X ({name!r})" if column < n else f"target {name!r}"
@@ -111,7 +135,7 @@ def choose_design(found: Survey, terms: Terms, intercept: bool, shift_targets: b
     """Shift and scale only where it helps, since doing neither saves a copy of each block."""
     n = len(terms.degrees)
     curved = np.zeros(len(found.mean), bool)
-    curved[:n] = np.greater(terms.degrees, 1)
+    curved[:n] = np.greater(terms.degrees, 1) if terms.degree > 1 else False
     # A centre of few bits keeps whole numbers exact.
     grain = power_of_two(found.spread) / 16
     centre = np.where(found.spread > 0, np.rint(found.mean / grain) * grain, found.mean)

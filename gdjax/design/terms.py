@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import combinations_with_replacement, groupby, product
+from itertools import combinations_with_replacement, compress, groupby, product
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gdjax.arrays import Bools, Ints
 from gdjax.core.arguments import whole_number
-from gdjax.data.block import Column
+from gdjax.data.block import Column, name_at, singly
 from gdjax.errors import DataError, suggestion
 from gdjax.linalg.double_double import concatenate
 
@@ -22,7 +22,8 @@ Degree: TypeAlias = int | Mapping[Any, int]
 Monomial: TypeAlias = tuple[int, ...]  # sorted column numbers: x₀²x₂ is (0, 0, 2)
 _Selector: TypeAlias = slice | NDArray[np.int32]
 
-MAX_TERMS = 10_000
+MAX_TERMS = 2**25
+MOST_FACTORED = 10_000  # terms; beyond them no terms × terms matrix is formed
 MAX_DEGREE = 50
 INDICATORS = ("boolean", "category")
 
@@ -37,6 +38,11 @@ class Terms:
     @cached_property
     def degree(self) -> int:
         return max(self.degrees, default=0)
+
+    @cached_property
+    def linear(self) -> Bools:
+        """For each column, whether it is a term."""
+        return np.frombuffer(bytes(self.degrees), np.uint8) > 0
 
     def _curved(self, degree: int) -> list[int]:
         return [column for column, highest in enumerate(self.degrees) if highest >= degree]
@@ -73,6 +79,8 @@ class Terms:
     @cached_property
     def _levels(self) -> list[tuple[_Selector, _Selector]]:
         """For each degree: every term's parent within the degree below, and its last factor."""
+        if self.degree == 1 and self.linear.all():  # there may be millions of columns
+            return [(slice(0), slice(len(self.degrees)))]
         levels, start = [], 0
         for _, group in groupby(self.monomials[1:], len):
             level = list(group)
@@ -93,17 +101,30 @@ class Terms:
             levels.append(levels[-1][parents] * later[factors])
         return concatenate(levels) if len(levels) > 1 else levels[0]
 
-    def names(self, columns: Sequence[str]) -> tuple[str, ...]:
-        def name(monomial: Monomial) -> str:
-            powers = Counter(monomial).items()
-            return "*".join(
-                f"{columns[j]}^{power}" if power > 1 else columns[j] for j, power in powers
-            )
+    def monomial(self, term: int) -> Monomial:
+        """Without listing them all, if it is linear."""
+        if term > len(self._linear_columns):
+            return self.monomials[term]
+        return (int(self._linear_columns[term - 1]),) if term else ()
 
-        return (
-            "intercept",
-            *(columns[m[0]] if len(m) == 1 else name(m) for m in self.monomials[1:]),
-        )
+    @cached_property
+    def _linear_columns(self) -> Ints:
+        return np.flatnonzero(self.linear)
+
+    def name(self, term: int, columns: Sequence[Column]) -> str:
+        monomial = self.monomial(term)
+        return _named(monomial, {at: name_at(columns, at) for at in monomial})
+
+    def names(self, columns: Sequence[str]) -> tuple[str, ...]:
+        if self.degree < 2:
+            return ("intercept", *compress(columns, self.degrees))
+        return tuple(_named(monomial, columns) for monomial in self.monomials)
+
+
+def _named(monomial: Monomial, columns: Sequence[str] | Mapping[int, str]) -> str:
+    powers = Counter(monomial).items()
+    factors = (f"{columns[j]}^{power}" if power > 1 else columns[j] for j, power in powers)
+    return "*".join(factors) if monomial else "intercept"
 
 
 def _selector(numbers: list[int]) -> _Selector:
@@ -140,7 +161,11 @@ def shared_terms(degrees: tuple[int, ...], crossed: bool) -> Terms:
 
 def choose_terms(columns: Sequence[Column], degree: Degree) -> Terms:
     """The terms that the option `degree` asks for. Indicators are never powered or crossed."""
+    inputs = sum(column.width for column in columns)
+    if inputs > MAX_TERMS:
+        raise DataError(f"there are {inputs:,} inputs, and the limit is {MAX_TERMS:,}")
     if isinstance(degree, Mapping):
+        columns = singly(columns)
         wanted = [1] * len(columns)
         for key, value in degree.items():
             at = _position(columns, key)
@@ -151,21 +176,27 @@ def choose_terms(columns: Sequence[Column], degree: Degree) -> Terms:
         raise DataError("degree must be an integer, or a mapping from columns to integers")
     else:
         wanted = [whole_number("degree", degree, 0) or 0] * len(columns)
-    degrees = tuple(
-        min(highest, 1) if column.kind in INDICATORS else highest
-        for column, highest in zip(columns, wanted, strict=True)
-        for _ in column.names
-    )
-    terms = shared_terms(degrees, not isinstance(degree, Mapping))
+    degrees: list[int] = []
+    for column, highest in zip(columns, wanted, strict=True):
+        degrees += [min(highest, 1) if column.kind in INDICATORS else highest] * column.width
+    terms = shared_terms(tuple(degrees), not isinstance(degree, Mapping))
     if terms.degree > MAX_DEGREE:
         raise DataError(f"degree {terms.degree} is above the limit of {MAX_DEGREE}")
     if terms.count - 1 > MAX_TERMS:
         raise DataError(
             f"degree {terms.degree} on {len(degrees):,} inputs gives {terms.count:,} terms, and "
             f"the limit is {MAX_TERMS:,}: use fewer inputs, or curve only some, as in "
-            f"degree={{{columns[0].name!r}: 2}}"
+            f"degree={{{name_at(columns, 0)!r}: 2}}"
         )
     return terms
+
+
+def check_factorable(terms: Terms) -> None:
+    if terms.count - 1 > MOST_FACTORED:
+        raise DataError(
+            f"there are {terms.count:,} terms, and the limit here is {MOST_FACTORED:,}: only "
+            "`fit`, `select`, and `solve` on a sparse X go further"
+        )
 
 
 def _position(columns: Sequence[Column], key: Any) -> int:

@@ -4,15 +4,18 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from gdjax.arrays import Bools, Floats, Ints
 from gdjax.data.block import ANY_NUMBER, Block, Column, Domain, LeftOut, outside
+from gdjax.data.compact import Coded
 from gdjax.data.threads import prefetch
-from gdjax.io.parts import Batch, batch_rows
+from gdjax.io.parts import Batch
 from gdjax.io.scan import Table
 from gdjax.io.values import NO_LEVEL, UNSEEN, Values, as_labels, coder
 
@@ -20,11 +23,7 @@ KEEP_BYTES = 2**26
 
 
 class Decoded(NamedTuple):
-    """A batch before its categories become indicators, which can take far more room."""
-
-    block: Block  # X holds only the numbers and dates
-    codes: list[Ints]  # for each category
-    unknown: Bools | None  # rows to predict as NaN
+    block: Block
     left_out: LeftOut
 
 
@@ -99,37 +98,29 @@ class Encoding:
             unusable |= unseen
         if self.groups:
             block = block._replace(groups=codes.pop())
-        if not unusable.any():
-            return Decoded(block, codes, None, LeftOut())
-        if not self.targets:
-            return Decoded(block, codes, unusable, LeftOut())
+        block = block._replace(X=self._inputs(block.X, codes, None if self.targets else unusable))
+        if not (self.targets and unusable.any()):
+            return Decoded(block, LeftOut())
         left_out = LeftOut(int(missing.sum()), int((unusable & ~missing).sum()))
-        kept = np.flatnonzero(~unusable)
-        return Decoded(block.take(kept), [code[kept] for code in codes], None, left_out)
+        return Decoded(block.take(np.flatnonzero(~unusable)), left_out)
 
-    def blocks(self, decoded: Decoded) -> Iterator[Block]:
-        width = sum(len(column.names) for column in self.columns)
-        rows = len(decoded.block.X)
-        count = -(-rows // (2 * batch_rows(width)))
-        for i in range(count):
-            span = slice(rows * i // count, rows * (i + 1) // count)
-            block = decoded.block.take(span)
-            if decoded.codes or decoded.unknown is not None:
-                X = np.zeros((len(block.X), width), order="F")
-                numbers, codes, at = iter(block.X.T), iter(decoded.codes), 0
-                for column in self.columns:
-                    if column.kind == "category":
-                        code = next(codes)[span] - int(column.reference)
-                        marked = np.flatnonzero(code >= 0)
-                        X[marked, at + code[marked]] = 1
-                        at += len(column.levels) - int(column.reference)
-                    else:
-                        X[:, at] = next(numbers)
-                        at += 1
-                if decoded.unknown is not None:
-                    X[decoded.unknown[span]] = np.nan
-                block = block._replace(X=X)
-            yield block
+    def _inputs(self, numbers: Floats, codes: list[Ints], unknown: Bools | None) -> Floats | Coded:
+        """X, in which the `unknown` rows hold NaN."""
+        if unknown is not None and not unknown.any():
+            unknown = None
+        if unknown is not None:
+            numbers = np.where(unknown[:, None], np.nan, numbers)
+        if not codes:
+            return numbers
+        starts = accumulate((column.width for column in self.columns), initial=0)
+        placed = [(c, at) for c, at in zip(self.columns, starts, strict=False) if c.levels]
+        marks, values = np.array(codes, np.int32).T, None
+        marks += [int(not column.reference) for column, _ in placed]
+        if unknown is not None:
+            marks[unknown] = 0
+            values = np.where(unknown[:, None], np.nan, np.ones(marks.shape))
+        counts = tuple(column.width for column, _ in placed)
+        return Coded(numbers, marks, values, counts, tuple(at for _, at in placed))
 
 
 def _side_by_side(columns: Sequence[NDArray[Any]], rows: int) -> Floats:
@@ -146,7 +137,7 @@ def _side_by_side(columns: Sequence[NDArray[Any]], rows: int) -> Floats:
 
 
 class BlockReader:
-    """Calling it starts a pass. A small file is kept once a pass has been through all of it."""
+    """Calling it starts a pass. A small table that took work to read is kept after the first."""
 
     def __init__(self, table: Table, encoding: Encoding) -> None:
         self.table, self.encoding = table, encoding
@@ -160,13 +151,13 @@ class BlockReader:
             return
         kept: list[Block] = []
         size = missing = unseen = 0
-        room = KEEP_BYTES if self.table.from_files else -1
+        room = KEEP_BYTES if self.table.from_files or self.encoding.labelled else -1
         with closing(prefetch(self.encoding.decode, self.encoding.batches(self.table))) as batches:
             for decoded in batches:
                 missing += decoded.left_out.missing
                 unseen += decoded.left_out.unseen
-                for block in self.encoding.blocks(decoded):
-                    size += sum(part.nbytes for part in block if part is not None)
+                if len((block := decoded.block).X):
+                    size += sum(part.nbytes for part in jax.tree.leaves(block))
                     kept = [*kept, block] if size <= room else []
                     yield block
         self.left_out.missing, self.left_out.unseen = missing, unseen

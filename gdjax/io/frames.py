@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gdjax.data.arrays import from_dlpack
+from gdjax.data.threads import in_threads
 from gdjax.errors import DataError
 from gdjax.io.parts import Part, RawBatches, Request, sliced
-from gdjax.io.values import Arrow, Text, Values, as_cell
+from gdjax.io.values import Arrow, Text, Values, as_cell, as_text, from_arrow
 
 Frame: TypeAlias = Any  # of any library
+PROBED_ROWS = 2**12
 
 
 def is_frame(value: object) -> bool:
@@ -55,16 +57,32 @@ def frame_part(frame: Frame) -> Part:
 
     frame = rereadable(frame)
     digests: dict[tuple[int, ...], bytes] = {}
+    ready: dict[int, Values | Arrow] = {}  # since each pass would convert a column again
 
     def read(request: Request) -> RawBatches:
         if not nw.dependencies.is_polars_lazyframe(frame):
-            yield from sliced(_columns(frame, request.positions), len(frame))
+            new = [at for at in dict.fromkeys(request.positions) if at not in ready]
+            if new:
+                columns = _columns(frame, new)
+                coded = in_threads(_coded, columns) if len(frame) > PROBED_ROWS else columns
+                ready.update(zip(new, coded, strict=True))
+            yield from sliced([ready[at] for at in request.positions], len(frame))
             return
         for batch in _run(frame, tuple(request.positions), digests):
             yield from sliced(_columns(batch, range(len(request.positions))), len(batch))
 
     index = stored_index(frame.schema) if nw.dependencies.is_pyarrow_table(frame) else ()
     return Part("the frame", list(map(str, names_of(frame))), read, first_row=0, unlisted=index)
+
+
+def _coded(column: Values | Arrow) -> Values | Arrow:
+    """Text of few distinct values as codes. Each batch then looks at all of those values."""
+    if "string" not in str(getattr(column, "type", "")).partition("<")[0]:
+        return column
+    if len(as_text(from_arrow(column[:PROBED_ROWS])).distinct) > PROBED_ROWS // 2:
+        return column
+    text = as_text(from_arrow(column))
+    return text if len(text.distinct) <= 2 * PROBED_ROWS else column
 
 
 def _run(query: Frame, positions: tuple[int, ...], digests: dict[Any, bytes]) -> Iterator[Frame]:
@@ -119,8 +137,8 @@ def as_column(series: Any) -> Values | Arrow:
     """A pandas series or a NumPy vector as something that slices, uncopied if it is numeric."""
     if str(series.dtype).startswith("Sparse"):
         series = series.sparse.to_dense()
-    elif str(series.dtype) == "category" and series.dtype.categories.dtype.kind == "O":
-        series = series.map(str, na_action="ignore").astype("category")  # as pd.cut's intervals
+    elif str(series.dtype) == "category" and _are_objects(series.dtype.categories):
+        series = series.map(str, na_action="ignore").astype("category")
     masked = np.ma.isMaskedArray(series)
     if isinstance(series.dtype, np.dtype) and series.dtype.kind not in "OUST" and not masked:
         return np.asarray(series)
@@ -132,6 +150,11 @@ def as_column(series: Any) -> Values | Arrow:
         )
     except (pa.ArrowException, TypeError, OverflowError):  # such as a word among numbers
         return Text.of(map(as_cell, series))
+
+
+def _are_objects(categories: Any) -> bool:
+    """Such as the intervals of `pd.cut`."""
+    return bool(categories.dtype.kind == "O" and categories.inferred_type != "string")
 
 
 def named_columns(values: Any, default: str) -> list[tuple[str, Values | Arrow]]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from decimal import Decimal
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,8 +20,8 @@ from gdjax.io.parts import Batch, listed
 from gdjax.io.scan import Table
 from gdjax.io.values import Text, Values, as_labels, is_level, kind_of
 
-MOST_LEVELS = 1_000
-MOST_NAMED_LEVELS = 10_000  # for a column named in `categorical`
+MOST_LEVELS = 1_000  # for a column that is a feature only by default
+MOST_NAMED_LEVELS = 10**7  # for one that is listed in `features` or `categorical`
 FEW_LEVELS = 20  # so few are categories, however few rows each has
 _LEAVE_OUT = "leave it out by listing the other columns in features"
 
@@ -94,13 +94,18 @@ def _agree(name: str, hosts: Sequence[_Kinds], label: str) -> Column:
     return Column(name, kinds[0], eps=max(eps for _, eps in seen))
 
 
-def with_levels(
-    table: Table, encoding: Encoding, categorical: Collection[str], gather: Gather
-) -> Encoding:
+class Named(NamedTuple):
+    """What the user has said of columns."""
+
+    categorical: Collection[str]
+    unlisted: Collection[str]  # features only by default
+
+
+def with_levels(table: Table, encoding: Encoding, named: Named, gather: Gather) -> Encoding:
     """Fill in the levels of the categories and groups, from one pass over the complete rows."""
     if not encoding.labelled:
         return encoding
-    hosts = gather(_find_levels(table, encoding, categorical))
+    hosts = gather(_find_levels(table, encoding, named))
     rows = sum(count for count, _, _ in hosts)
     if not rows:
         raise DataError(f"{table.label} has no rows with a value in every used column")
@@ -116,19 +121,19 @@ def with_levels(
 
     columns = tuple(filled(c) if c.kind == "category" else c for c in encoding.columns)
     for column in columns:
-        _check_levels(column.name, len(column.levels), rows, categorical, table.label)
+        _check_levels(column.name, len(column.levels), rows, named, table.label)
     return replace(encoding, columns=columns, groups=encoding.groups and filled(encoding.groups))
 
 
 def _check_levels(
-    name: str, levels: int, rows: int, categorical: Collection[str], label: str, final: bool = True
+    name: str, levels: int, rows: int, named: Named, label: str, final: bool = True
 ) -> None:
     problem = f"{label}: column {name!r} has {levels:,} different values in {rows:,} rows"
-    if name in categorical:
-        if levels > MOST_NAMED_LEVELS:
-            raise DataError(f"{problem}, and a category can have {MOST_NAMED_LEVELS:,}")
-    elif levels > MOST_LEVELS or (
-        final and (levels == rows > 2 or levels > max(FEW_LEVELS, rows / 2))
+    if levels > MOST_NAMED_LEVELS:
+        raise DataError(f"{problem}, and a category can have {MOST_NAMED_LEVELS:,}")
+    unique = final and (levels == rows > 2 or levels > max(FEW_LEVELS, rows / 2))
+    if name not in named.categorical and (
+        unique or (name in named.unlisted and levels > MOST_LEVELS)
     ):
         raise DataError(
             f"{problem}, so it looks like an identifier: {_LEAVE_OUT}, "
@@ -136,9 +141,7 @@ def _check_levels(
         )
 
 
-def _find_levels(
-    table: Table, encoding: Encoding, categorical: Collection[str]
-) -> tuple[int, _Levels, _Levels]:
+def _find_levels(table: Table, encoding: Encoding, named: Named) -> tuple[int, _Levels, _Levels]:
     """The number of complete rows, the levels in them, and the order that a type declares."""
     features = {column.name for column in encoding.columns if column.kind == "category"}
     levels: dict[str, set[str]] = {column.name: set() for column in encoding.labelled}
@@ -155,7 +158,7 @@ def _find_levels(
             used = np.flatnonzero(np.bincount(text.codes[complete]))
             found[name] = text, [text.distinct[code] for code in used]
             # Numbers may start only after the batch that gave the column its kind.
-            guessed = name in features and name not in categorical
+            guessed = name in features and name not in named.categorical
             if guessed and len(used) > FEW_LEVELS and kind_of(text) == "number":
                 raise DataError(
                     f"{batch.label}: column {name!r} has words at first, but numbers by row "
@@ -174,7 +177,7 @@ def _find_levels(
                 if text.origin == "ordered":
                     orders[name] |= dict.fromkeys(map(cells.plain_spaces, text.distinct))
                 if name in features:
-                    _check_levels(name, len(levels[name]), rows, categorical, table.label, False)
+                    _check_levels(name, len(levels[name]), rows, named, table.label, False)
 
     for name in levels.keys() - typed:
         if all(map(cells.is_value, levels[name])):

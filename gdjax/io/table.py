@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gdjax.data.block import ANY_NUMBER, Column, Domain, Reading, Source, default_names
+from gdjax.data.block import ANY_NUMBER, Column, Domain, Reading, Source, default_names, singly
 from gdjax.data.hosts import Gather, alone
 from gdjax.errors import DataError, warn
 from gdjax.io.cells import by_value
@@ -20,10 +20,10 @@ from gdjax.io.file import File
 from gdjax.io.frames import is_frame
 from gdjax.io.parts import Batch, Part, listed, loosely
 from gdjax.io.scan import Table
-from gdjax.io.schema import find_columns, with_levels
+from gdjax.io.schema import Named, find_columns, with_levels
 from gdjax.io.values import as_labels, as_text, is_level
 
-COMPARED_ROWS = 10_000  # enough to tell a column from another of the same name
+COMPARED_ROWS = (16, 10_000)  # to tell a column from another of the same name: quickly, and surely
 _UNNAMED = re.compile(r"Unnamed: \d+")
 
 
@@ -68,7 +68,7 @@ def open_table(
         columns = tuple(replace(c, reference=False) if c is first else c for c in columns)
     grouping = Column(roles.groups, "category") if roles.groups else None
     encoding = Encoding(columns, targets, roles.weights, grouping, domain=domain)
-    return _rows(table, with_levels(table, encoding, named, gather), roles.targets)
+    return _rows(table, with_levels(table, encoding, Named(named, unlisted), gather), roles.targets)
 
 
 def open_like(
@@ -90,6 +90,7 @@ def open_like(
     table = Table(source, reading)
     targets = {} if target is None else _targets(table, target)
     weights = _single(table, weights, "weights")
+    columns = singly(columns)
     names = [column.name for column in columns]
     others = [name for name in table.parts[0].names if name not in (*targets, weights)]
     if names == default_names("x", len(others)) and others == list(map(str, range(len(others)))):
@@ -216,13 +217,16 @@ def _passed_again(table: Table) -> list[str]:
                 return values.ctypes.data, values.strides
         return name
 
-    def labels(name: str) -> list[str]:
-        text = batch.get(name, lambda values: as_labels(values[:COMPARED_ROWS]))
+    def labels(name: str, rows: int) -> list[str]:
+        text = batch.get(name, lambda values: as_labels(values[:rows]))
         distinct = [by_value(label) if is_level(label, text) else "" for label in text.distinct]
         return [distinct[code] for code in text.codes]
 
+    def same(key: str, name: str) -> bool:
+        return all(labels(key, rows) == labels(name, rows) for rows in COMPARED_ROWS)
+
     views = set(map(memory, table.attached))
-    copies = [n for key, n in table.attached.items() if n in own and labels(key) == labels(n)]
+    copies = [n for key, n in table.attached.items() if n in own and same(key, n)]
     return copies + [name for name in own if memory(name) in views]
 
 

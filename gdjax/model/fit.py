@@ -1,30 +1,35 @@
 """Linear and polynomial regression in one call."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from gdjax.arrays import Bools, Floats
 from gdjax.core.arguments import Schedule
 from gdjax.core.losses import RowLoss
+from gdjax.data.block import Source
 from gdjax.data.dataset import Dataset
-from gdjax.design.terms import Degree, Terms
+from gdjax.design.terms import MOST_FACTORED, Degree, Terms
 from gdjax.errors import ConvergenceWarning, DataError, RankWarning, warn
-from gdjax.linalg.double_double import dot, rounded, slices_for, widened
-from gdjax.model.covariance import covariance
+from gdjax.linalg.double_double import dot, rounded, widened
+from gdjax.model.inference.covariance import Covariance
+from gdjax.model.inference.large import large_covariance
+from gdjax.model.inference.whitened import whitened_covariance
 from gdjax.model.inputs import has_target_axis, opened
 from gdjax.model.options import Options
 from gdjax.model.predictor import Predictor
 from gdjax.model.result import Fit
 from gdjax.solvers.any_loss import any_loss_minimum
 from gdjax.solvers.coordinates import Coefficients
-from gdjax.solvers.least_squares import TINY, least_squares
+from gdjax.solvers.large.choice import cannot_compress, judged, large_estimate
+from gdjax.solvers.large.minimum import Found
+from gdjax.solvers.large.plain_descent import LargePlainDescent
+from gdjax.solvers.least_squares import least_squares
 from gdjax.solvers.plain_descent import PlainDescent
-from gdjax.solvers.problem import CONVERGED, Minimum, Problem
+from gdjax.solvers.problem import CONVERGED, Estimate, Extent, Minimum, Problem, observations
 
 USUAL_ERROR = 1e-9  # a least-squares θ with a greater relative error gets a warning
-PREDICTION_ERROR = 1e-11  # the relative error that `predict` aims for
 MOST_NAMED = 20  # dependent columns in a warning
 
 
@@ -55,8 +60,8 @@ def fit(
     """Minimise J(θ) = Σw·loss(h(x), y) / Σw + (l2 / 2)·‖θ₁…‖² + l1·‖θ₁…‖₁ by gradient descent.
 
     Args:
-        X: an array (m,) or (m, n); a data frame, path, glob or `File`; or a function that returns
-            a fresh iterator of (X, y) or (X, y, weights) batches.
+        X: an array (m,) or (m, n), which may be sparse; a data frame, path, glob or `File`; or a
+            function that returns a fresh iterator of (X, y) or (X, y, weights) batches.
         y: an array (m,) or (m, k), or the name or names of a table's target columns.
         features: a table's input columns; by default, all the others.
         categorical: a table's numeric columns to treat as categories.
@@ -87,35 +92,32 @@ def fit(
 
 def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> Fit:
     """`matrix` says whether y had an axis of targets, which the results then keep."""
-    run = _descend(dataset, terms, options)
-    source, minimum = dataset.source, run.minimum
-    design, whitening = minimum.problem.design, minimum.problem.whitening
-    names, penalised = terms.names(source.names)[design.first :], minimum.problem.penalty.applies
-    if not np.isfinite(run.theta).all():
+    (estimate, converged, covariance), source = _descend(dataset, terms, options), dataset.source
+    design, statistics = estimate.design, estimate.statistics
+    penalised = bool(options.l2 or options.l1)
+    if not np.isfinite(estimate.theta).all():
         raise DataError("θ is beyond the range of float64 in these units: rescale the columns")
-    if whitening.rank < len(names) and not penalised:
-        _warn_of_rank(names, whitening.identified[design.first :], whitening.rank, options)
-    known = covariance(minimum, options.covariance) if run.converged and not penalised else None
-    statistics = minimum.statistics(run.end)
+    if estimate.rank < len(estimate.theta) and not penalised:
+        _warn_of_rank(estimate, source, options)
+    has_errors = converged and not penalised and terms.count - 1 <= MOST_FACTORED
 
     def shaped(values: Any) -> Any:
         return values if values is None or matrix else values[..., 0][()]
 
     return Fit(
-        theta=shaped(run.theta),
-        names=names,
+        theta=shaped(estimate.theta),
         targets=source.targets,
-        rows=minimum.rows,
-        observations=minimum.observations,
+        rows=estimate.counts.rows,
+        observations=observations(options.row_loss, design, *estimate.counts[:2]),
         left_out=sum(dataset.gather(source.left_out.missing)),
-        rank=whitening.rank,
+        rank=estimate.rank,
         cost=statistics.cost,
-        costs=run.costs,
-        path=shaped(run.path),
-        path_costs=run.path_costs,
+        costs=estimate.history.costs,
+        path=shaped(estimate.history.path),
+        path_costs=estimate.history.path_costs,
         record_every=options.record_every,
-        steps=len(run.costs) - 1,
-        converged=run.converged,
+        steps=estimate.history.steps,
+        converged=converged,
         r2=shaped(statistics.r2),
         log_likelihood=shaped(statistics.log_likelihood),
         deviance=shaped(statistics.deviance),
@@ -123,110 +125,132 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         l1=float(options.l1),
         standardize=bool(options.standardize),
         device=dataset.device,
-        model=_predictor(run),
-        covariance=known,
+        model=_predictor(estimate, source, options),
+        covariance=covariance(options.covariance) if has_errors else None,
     )
 
 
 def fit_predictor(dataset: Dataset, terms: Terms, options: Options) -> Predictor:
-    """Only what predicts, without the statistics and their passes."""
-    return _predictor(_descend(dataset, terms, options))
+    """Only what predicts, without standard errors and their passes."""
+    return _predictor(_descend(dataset, terms, options).estimate, dataset.source, options)
 
 
 class _Run(NamedTuple):
-    minimum: Minimum
-    end: Coefficients
-    theta: Floats  # (p, k), over the θ in use
-    costs: Floats
-    path: Floats | None
-    path_costs: Floats | None
+    estimate: Estimate
     converged: bool
+    covariance: Callable[[str], Covariance | None]  # of a kind; it may take passes
 
 
 def _descend(dataset: Dataset, terms: Terms, options: Options) -> _Run:
     specification = options.specification(terms)
     theta0 = options.start(terms.count, len(dataset.source.targets))
     if options.sets_update:
+        if cannot_compress(dataset, terms):
+            return _plain_large(LargePlainDescent(dataset, specification, theta0, options.update))
         return _plain(PlainDescent(dataset, specification, theta0, options.update))
+    extent = Extent(options.steps, options.record_every)
+    if found := large_estimate(dataset, specification, theta0, extent):
+        if options.steps is None:
+            _warn_if_short(found.estimate, exact=False)
+        return _large(found)
     if specification.loss.quadratic:
         minimum = least_squares(Problem.of(dataset, specification), theta0).minimum()
     else:
         minimum = any_loss_minimum(dataset, specification, theta0)
-    return _preconditioned(minimum, options)
+    return _whitened(minimum, extent)
 
 
-def _preconditioned(minimum: Minimum, options: Options) -> _Run:
+def _large(found: Found) -> _Run:
+    estimate, landing = found
+    covariance = partial(large_covariance, landing) if landing else lambda kind: None
+    return _Run(estimate, estimate.error <= CONVERGED, covariance)
+
+
+def _whitened(minimum: Minimum, extent: Extent) -> _Run:
     """The default descent, as far as `steps` lets it go."""
     if minimum.separation:
         raise DataError(minimum.separation)
-    design, length = minimum.problem.design, None if options.steps is None else options.steps + 1
+    design, length = minimum.problem.design, None if extent.steps is None else extent.steps + 1
     iterates, costs = minimum.iterates[:length], np.array(minimum.costs[:length])
-    end, every = iterates[-1], options.record_every
-    gap = np.linalg.norm(end.z - minimum.end.z)
-    arrived = length is None or gap <= CONVERGED / 100 * np.linalg.norm(minimum.end.z)
+    end, every = iterates[-1], extent.record_every
+    path = [design.theta(each.tau) for each in iterates[::every]] if every else []
+    estimate = minimum.estimate(end, design.theta(end.tau), extent.history(costs, path))
+    arrived = True
     if length is None:
-        _warn_if_short(minimum)
-    path = np.stack([design.theta(each.tau) for each in iterates[::every]]) if every else None
+        _warn_if_short(estimate, exact=minimum.problem.loss.quadratic)
+    else:
+        gap = np.linalg.norm(end.z - minimum.end.z)
+        arrived = bool(gap <= CONVERGED / 100 * np.linalg.norm(minimum.end.z))
     converged = bool(arrived and minimum.error <= CONVERGED)
-    path_costs = costs[::every] if every else None
-    return _Run(minimum, end, design.theta(end.tau), costs, path, path_costs, converged)
+    return _Run(estimate, converged, partial(whitened_covariance, minimum))
 
 
-def _warn_if_short(minimum: Minimum) -> None:
-    if minimum.problem.loss.quadratic and minimum.error > USUAL_ERROR:
-        digits = max(0, -np.log10(minimum.error))
+def _warn_if_short(estimate: Estimate, exact: bool) -> None:
+    """`exact` says whether the method aims for every digit."""
+    if exact and estimate.error > USUAL_ERROR:
+        digits = max(0, -np.log10(estimate.error))
         warn(
             f"θ may have only {digits:.0f} correct digits: the terms are too nearly dependent",
             ConvergenceWarning,
         )
-    elif minimum.error > CONVERGED:
+    elif estimate.error > CONVERGED:
         warn(
-            f"descent stopped after {len(minimum.iterates) - 1} steps at a θ not known to be the "
-            "minimum. The loss may have kinks, too little curvature or no minimum; a smooth loss "
-            "such as huber, or an l2 penalty, helps",
+            f"descent stopped after {estimate.history.steps} steps at a θ not known to be the "
+            "minimum. The terms may be nearly dependent, or the loss may have kinks, too little "
+            "curvature or no minimum; an l2 penalty, or a smooth loss such as huber, helps",
             ConvergenceWarning,
         )
 
 
 def _plain(plain: PlainDescent) -> _Run:
     """Descend with the user's rate or optimizer, and then see how near the minimum that came."""
-    descent = plain.descend()
-    theta, costs, path = jax.tree.map(np.array, (descent.theta, descent.costs, descent.path))
-
+    theta, history = plain.descend()
     minimum = plain.minimum
     distance = np.inf if minimum.separation else plain.goal.distance(theta)
     converged = bool(distance <= CONVERGED and minimum.error <= CONVERGED)
-    if not converged and (plain.update.steps is None or plain.update.tol is not None):
+    if not converged and plain.update.stops_early:
         warn(
             minimum.separation
-            or f"after {descent.steps:,} steps θ is still {distance:.2g} of its size from the "
+            or f"after {history.steps:,} steps θ is still {distance:.2g} of its size from the "
             f"minimum; {plain.advice()}",
             ConvergenceWarning,
         )
     tau = minimum.problem.design.tau_of(theta)
     beta = minimum.problem.design.beta(tau, slices=2)
     end = Coefficients(rounded(dot(minimum.problem.whitening.factor, beta, 1)), beta, tau)
-    return _Run(minimum, end, theta, costs, path, descent.path_costs, converged)
+    estimate = minimum.estimate(end, theta, history)
+    return _Run(estimate, converged, partial(whitened_covariance, minimum))
 
 
-def _predictor(run: _Run) -> Predictor:
-    problem, (z, beta, _) = run.minimum.problem, run.end
-    largest_term = abs(rounded(beta)).T @ np.linalg.norm(problem.whitening.factor, axis=0)
-    cancelling = (largest_term / np.linalg.norm(z, axis=0).clip(TINY)).max()
-    slices, source = slices_for(PREDICTION_ERROR / max(1, cancelling)), problem.dataset.source
-    return Predictor(
-        source.columns, problem.design, widened(beta), slices, problem.loss, source.reading
-    )
+def _plain_large(plain: LargePlainDescent) -> _Run:
+    """The same, judged by the gradient where it ended."""
+    theta, history = plain.descend()
+    found = judged(plain.dataset, plain.specification, theta)
+    run = _large(found._replace(estimate=found.estimate._replace(theta=theta, history=history)))
+    if not run.converged and plain.update.stops_early:
+        warn(
+            f"after {history.steps:,} steps θ is not known to be the minimum; run more steps, or "
+            "leave the optimizer, rate and batch size out",
+            ConvergenceWarning,
+        )
+    return run
 
 
-def _warn_of_rank(names: tuple[str, ...], identified: Bools, rank: int, options: Options) -> None:
-    dependent = [repr(name) for name, fixed in zip(names, identified, strict=True) if not fixed]
-    listed = ", ".join(dependent[:MOST_NAMED])
+def _predictor(estimate: Estimate, source: Source, options: Options) -> Predictor:
+    beta, loss = widened(estimate.beta), options.row_loss
+    return Predictor(source.columns, estimate.design, beta, estimate.slices, loss, source.reading)
+
+
+def _warn_of_rank(estimate: Estimate, source: Source, options: Options) -> None:
+    design = estimate.design
+    dependent = np.flatnonzero(~estimate.identified[design.first :]) + design.first
+    named = (design.terms.name(at, source.columns) for at in dependent[:MOST_NAMED].tolist())
+    listed = ", ".join(map(repr, named))
     if len(dependent) > MOST_NAMED:
         listed += f" and {len(dependent) - MOST_NAMED} more"
     choice = "one of many" if options.sets_update else "the one of least norm among those"
     warn(
-        f"rank {rank} of {len(names)}: the data cannot tell apart the effects of {listed}. "
-        f"θ is {choice} that fit equally well",
+        f"rank {estimate.rank} of {len(estimate.theta)}: the data cannot tell apart the effects of "
+        f"{listed}. θ is {choice} that fit equally well",
         RankWarning,
     )

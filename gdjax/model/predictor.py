@@ -7,16 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gdjax.arrays import Floats
+from gdjax.arrays import Array, Floats
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Column, Reading, Source
+from gdjax.data.compact import Compact
 from gdjax.data.dataset import Dataset
-from gdjax.design.design import Design, combine
+from gdjax.design.design import Design
 from gdjax.design.scaling import first_fault
 from gdjax.errors import DataError
 from gdjax.io.source import open_as
 from gdjax.io.table import is_table
-from gdjax.linalg.double_double import DoubleDouble, Precise, rounded
+from gdjax.linalg.double_double import DoubleDouble
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,19 @@ class Predictor:
     loss: Loss
     reading: Reading
 
-    @property
-    def width(self) -> int:
-        """Cells of work space for each row."""
-        return sum(self.beta.hi.shape)
+    def sized(self, dataset: Dataset) -> Dataset:
+        """With blocks that suit the evaluation of this model."""
+        cells = self.design.row_cells(dataset.first and dataset.first.X)
+        return dataset.resized(cells, 0 if self.design.dense_columns is None else self.beta.hi.size)
 
     @property
     def centres_r2(self) -> bool:
         """Whether R² is about y's mean. For least squares with no intercept it is about 0."""
         return self.design.intercept or not self.loss.quadratic
 
-    def linear(self, terms: Precise) -> Floats:
-        """h (b, k) in the user's units, from the basis columns."""
-        return np.asarray(self.design.targets.undo(rounded(combine(terms, self.beta, self.slices))))
+    def linear(self, X: Array | Compact) -> Floats:
+        """h (b, k) in the user's units."""
+        return np.asarray(self.design.targets.undo(self.design.values(X, self.beta, self.slices)))
 
     def labelled(self, X: Any, y: Any, weights: Any) -> Source:
         """Rows with this model's columns and targets, leaving out those that it cannot predict."""
@@ -57,25 +58,24 @@ class Predictor:
         self,
         X: Any,
         unseen: Literal["error", "nan"],
-        reach: Callable[[Floats], Floats] | None,
+        reach: Callable[[Array | Compact], Floats] | None,
     ) -> Iterator[Floats]:
-        """For each block in order, h (1, b, k); or (3, b, k) with h ∓ reach(basis columns)."""
+        """For each block in order, h (1, b, k); or (3, b, k) with h ∓ reach(X)."""
         if unseen not in ("error", "nan"):
             raise DataError(f"unseen must be 'error' or 'nan', not {unseen!r}")
         rows, gaps_allowed = open_as(X, self.columns, self.reading, unseen=unseen), is_table(X)
 
         def evaluate(block: Block) -> tuple[Floats, tuple[int, str] | None]:
-            terms = self.design.expand(block.X, self.slices > 0)
-            h = self.linear(terms)
+            h = self.linear(block.X)
             sound = gaps_allowed or math.isfinite(h.sum())
             fault = None if sound else first_fault(block, rows, self.loss)
             if reach is None:
                 return h[None], fault
-            half_width = reach(np.asarray(rounded(terms)))
+            half_width = reach(block.X)
             return np.stack([h, h - half_width, h + half_width]), fault
 
         seen = 0
-        for ends, fault in Dataset(rows, self.width, devices=[]).scan(evaluate):
+        for ends, fault in self.sized(Dataset(rows, 1, devices=[])).scan(evaluate):
             if fault:
                 raise DataError(f"row {seen + fault[0]}, {fault[1]}")
             seen += ends.shape[1]

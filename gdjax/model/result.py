@@ -3,21 +3,22 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gdjax.arrays import Floats
-from gdjax.data.block import Source
-from gdjax.design.design import combine
+from gdjax.arrays import Array, Floats
+from gdjax.data.block import Source, names_in
+from gdjax.data.compact import Compact
 from gdjax.display import Report
 from gdjax.errors import DataError
 from gdjax.io.table import is_table
-from gdjax.model.covariance import Covariance
+from gdjax.model.inference.covariance import Covariance
 from gdjax.model.predictor import Predictor
 from gdjax.model.score import Score, score
-from gdjax.model.summary import coefficient_table, critical_value, summarise
+from gdjax.model.summary import coefficient_table, critical_value, summarise, why_no_errors
 
 PerTarget: TypeAlias = Any  # a number, or (k,) if y had an axis of targets
 
@@ -33,7 +34,6 @@ class Fit:
     """A fitted model. With k targets, each figure that belongs to a target gains a last axis."""
 
     theta: Floats  # (p,): the intercept first, if any, and then the terms
-    names: tuple[str, ...]
     targets: tuple[str, ...]
     rows: int  # used, so not counting those of zero weight or with a missing value
     observations: float  # the same, or Σw for a likelihood, whose weights count repeated rows
@@ -56,6 +56,12 @@ class Fit:
     record_every: int | None = None
     path_costs: Floats | None = None  # J on all the rows at each θ of the path
 
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Of each θ."""
+        design = self.model.design
+        return design.terms.names(names_in(self.model.columns))[design.first :]
+
     @property
     def loss(self) -> str:
         return self.model.loss.name
@@ -71,19 +77,16 @@ class Fit:
     @property
     def stderr(self) -> Floats:
         """Of each θ; NaN with a penalty, without convergence, or where the data cannot tell."""
-        if not (known := self.covariance):
+        if not self.covariance:
             return np.full_like(self.theta, np.nan)
-        stderr = np.where(known.identified[:, None], known.deviations(known.axes), np.nan)
-        return np.reshape(stderr, self.theta.shape)
+        return np.reshape(self.covariance.stderr(), self.theta.shape)
 
     @property
     def cov(self) -> Floats:
         """The covariance of θ, (p, p), with NaN where `stderr` has."""
-        if not (known := self.covariance):
-            return np.full((len(self.theta), *self.theta.shape), np.nan)
-        estimated = known.identified & ~known.is_blind(known.axes)
-        roots = known.spread(np.where(estimated[:, None], known.axes, np.nan))
-        cov: Floats = self._by_target(np.moveaxis(roots @ roots.mT, 0, -1))
+        if not self.covariance:  # a view, since there may be millions of terms
+            return np.broadcast_to(np.nan, (len(self.theta), *self.theta.shape))
+        cov: Floats = self._by_target(self.covariance.matrix())
         return cov
 
     @property
@@ -111,8 +114,7 @@ class Fit:
         """Of the weighted columns in the user's units; NaN where standard errors do not apply."""
         if not self.covariance:
             return math.nan
-        full = self.rank == len(self.theta)
-        return float(np.linalg.cond(self.covariance.axes)) if full else math.inf
+        return self.covariance.condition_number() if self.rank == len(self.theta) else math.inf
 
     def predict(
         self,
@@ -144,14 +146,16 @@ class Fit:
         if interval == "prediction" and not self.model.loss.quadratic:
             raise DataError(f"the {self.loss} loss has only a 'mean' interval")
         if interval and not self.covariance:
-            raise DataError("an interval needs a converged fit with no penalty and rows to spare")
+            raise DataError(
+                f"an interval needs standard errors, and there are none: {why_no_errors(self)}"
+            )
         reach = None
         if interval and (known := self.covariance):
             critical = critical_value(level, known.degrees_of_freedom)
             scatter = self.residual_sd if interval == "prediction" else 0
 
-            def reach(terms: Floats) -> Floats:
-                deviations = known.deviations(combine(terms, known.whitener, 0).T)
+            def reach(rows: Array | Compact) -> Floats:
+                deviations = known.of_predictions(self.model.design, rows, self.model.slices)
                 return np.asarray(critical * np.hypot(deviations, scatter))
 
         for ends in self.model.predictions(X, unseen, reach):

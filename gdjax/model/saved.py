@@ -1,15 +1,15 @@
 """Fitted models as JSON files. docs/format.md describes each field."""
 
 import base64
+import gzip
 import hashlib
 import io
 import json
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -24,15 +24,19 @@ from gdjax.design.terms import shared_terms
 from gdjax.errors import DataError
 from gdjax.io.file import PathName
 from gdjax.linalg.double_double import DoubleDouble
-from gdjax.model.covariance import Covariance
+from gdjax.model.inference.arrow import ArrowCovariance, Form
+from gdjax.model.inference.covariance import Covariance, Marginals
+from gdjax.model.inference.whitened import WhitenedCovariance
 from gdjax.model.predictor import Predictor
 from gdjax.model.result import Fit
 
 FORMAT, VERSION = "gdjax model", 2
+MOST_LISTED = 10_000  # numbers or names; more numbers are packed, and more names left out
+MOST_SPARSE_COVARIED = 256  # terms of a sparse X whose covariances are saved
 
 Document: TypeAlias = dict[str, Any]
 Numbers: TypeAlias = Any  # a number or nested lists of them, with "nan", "inf" and "-inf" as text
-Packed: TypeAlias = str  # a .npy file in base 64
+Packed: TypeAlias = str  # a .npy file in base 64, after gzip if it is long and mostly one value
 
 
 def save(fit: Fit, path: PathName) -> None:
@@ -66,7 +70,7 @@ def load(path: PathName) -> Fit:
         return _fit(_from_version_1(document) if version == 1 else document)
     except DataError:
         raise
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError, OSError, EOFError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise DataError(f"{path} is damaged: {reason}") from None
 
@@ -105,28 +109,55 @@ def _from_version_1(document: Document) -> Document:
     """Version 1 gave every category a reference level, and kept nothing of how a file was read."""
     columns = [column | {"reference": True} for column in document["columns"]]
     covariance = document["uncertainty"] and document["uncertainty"] | {"blind": None}
+    covariance = covariance and covariance | {"form": "whitened"}
+    basis = document["basis"] | {"dense_columns": None}
     added = {"reading": asdict(Reading()), "observations": document["rows"]}
-    return document | added | {"columns": columns, "uncertainty": covariance}
+    return document | added | {"columns": columns, "basis": basis, "uncertainty": covariance}
 
 
 def _numbers(values: Any) -> Numbers:
-    if np.ndim(values):
-        return [_numbers(value) for value in values]
-    return float(values) if math.isfinite(values) else str(float(values))
+    if np.size(values) > MOST_LISTED:
+        return _packed(values)
+    if np.isfinite(values).all():
+        return np.asarray(values, float).tolist()
+    return [_numbers(value) for value in values] if np.ndim(values) else str(float(values))
 
 
 def _floats(numbers: Numbers) -> Any:
+    if isinstance(numbers, str) and numbers not in ("nan", "inf", "-inf"):
+        return _unpacked(numbers)
     return np.array(numbers, float)[()]
 
 
 def _packed(array: Array) -> Packed:
     """The .npy format keeps the memory order, on which the last bit of a product depends."""
     np.save(file := io.BytesIO(), array, allow_pickle=False)
-    return base64.b64encode(file.getvalue()).decode()
+    raw = file.getvalue()
+    if np.count_nonzero(array == array.ravel()[:1]) > max(MOST_LISTED, array.size / 2):
+        raw = gzip.compress(raw, mtime=0)
+    return base64.b64encode(raw).decode()
 
 
 def _unpacked(text: Packed) -> Any:
-    return np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
+    raw = base64.b64decode(text)
+    raw = raw if raw.startswith(np.lib.format.MAGIC_PREFIX) else gzip.decompress(raw)
+    return np.load(io.BytesIO(raw), allow_pickle=False)
+
+
+def _write_form(form: Form) -> Document:
+    sparse = form.sparse.tocsr()
+    parts = {"data": sparse.data, "indices": sparse.indices, "indptr": sparse.indptr}
+    partner = form.partner if isinstance(form.partner, float) else _packed(form.partner)
+    return {k: _packed(v) for k, v in parts.items()} | {"shape": sparse.shape, "partner": partner}
+
+
+def _read_form(saved: Document) -> Form:
+    from scipy.sparse import csr_array
+
+    parts = tuple(_unpacked(saved[key]) for key in ("data", "indices", "indptr"))
+    sparse, partner = csr_array(parts, tuple(saved["shape"])), saved["partner"]
+    sparse.check_format()  # its indices are about to be trusted
+    return Form(sparse, _unpacked(partner) if isinstance(partner, str) else float(partner))
 
 
 class _Codec(NamedTuple):
@@ -141,7 +172,7 @@ _PACKED = _Codec(_packed, _unpacked)
 
 # The fields that are saved under their own names. Any of them may be None.
 _FIT = {
-    **dict.fromkeys(["targets", "names"], _Codec(list, tuple)),
+    "targets": _Codec(list, tuple),
     **dict.fromkeys(["theta", "r2", "log_likelihood", "deviance"], _NUMBERS),
     **dict.fromkeys(["l2", "l1", "cost", "observations"], _NUMBER),
     **dict.fromkeys(["rows", "left_out", "rank", "steps"], _Codec(int, int)),
@@ -155,7 +186,21 @@ _COVARIANCE = {
     "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
     "f_value": _NUMBERS,
     **dict.fromkeys(["freedom", "f_freedom"], _NUMBER),
-    **dict.fromkeys(["axes", "frame", "roots", "blind"], _PACKED),
+}
+# Each form of covariance, with its further fields.
+_FORMS: dict[str, tuple[type[Covariance], dict[str, _Codec]]] = {
+    "whitened": (WhitenedCovariance, dict.fromkeys(["axes", "frame", "roots", "blind"], _PACKED)),
+    "marginals": (Marginals, {"errors": _PACKED}),
+    "arrow": (
+        ArrowCovariance,
+        {
+            **dict.fromkeys(["inverse", "axes", "scales"], _PACKED),
+            "robust": _Codec(
+                lambda v: list(map(_write_form, v)), lambda v: tuple(map(_read_form, v))
+            ),
+            "lost": _Codec(_write_form, _read_form),
+        },
+    ),
 }
 # The keys whose attributes have other names.
 _ATTRIBUTES = {
@@ -177,16 +222,18 @@ def _read(saved: Document, codecs: dict[str, _Codec]) -> dict[str, Any]:
 
 def _document(fit: Fit) -> Document:
     model, design = fit.model, fit.model.design
+    degrees = np.array(design.terms.degrees, np.uint8)
     return {
         "format": FORMAT,
         "version": VERSION,
         **_write(fit, _FIT | _RECORDED if fit.record_every else _FIT),
+        "names": fit.names if len(fit.theta) <= MOST_LISTED + 1 else None,
         "loss": model.loss.name,
         "delta": model.loss.delta,
         "columns": [asdict(column) for column in model.columns],
         "reading": asdict(model.reading),
         "basis": {
-            "degrees": design.terms.degrees,
+            "degrees": _numbers(degrees) if len(degrees) > MOST_LISTED else degrees.tolist(),
             "crossed": design.terms.crossed,
             "intercept": bool(design.intercept),
             "input_centre": _numbers(design.inputs.centre),
@@ -194,31 +241,55 @@ def _document(fit: Fit) -> Document:
             "target_centre": _numbers(design.targets.centre),
             "target_scale": _numbers(design.targets.scale),
             "weight_scale": _numbers(design.weight_scale),
+            "dense_columns": design.dense_columns,
             "beta": _packed(model.beta.hi),
             "beta_low": _packed(model.beta.lo),
             "cuts": model.slices,
         },
-        "uncertainty": None if fit.covariance is None else _write(fit.covariance, _COVARIANCE),
+        "uncertainty": fit.covariance and _write_covariance(fit.covariance, model),
     }
+
+
+def _write_covariance(known: Covariance, model: Predictor) -> Document:
+    sparse = not any(column.levels for column in model.columns)
+    if isinstance(known, ArrowCovariance) and sparse and len(known.axes) > MOST_SPARSE_COVARIED:
+        shared = {field.name: getattr(known, field.name) for field in fields(Covariance)}
+        known = Marginals(**shared, errors=known.stderr())
+    form, own = next((name, own) for name, (kind, own) in _FORMS.items() if type(known) is kind)
+    return {"form": form, **_write(known, _COVARIANCE | own)}
+
+
+def _read_covariance(saved: Document, design: Design) -> Covariance:
+    kind, own = _FORMS[saved["form"]]
+    values = _read(saved, _COVARIANCE | own)
+    if kind is ArrowCovariance:
+        values["design"] = design
+    return kind(**values)
+
+
+def _column(saved: Document) -> Column:
+    typed: Document = {"levels": tuple(saved["levels"]), "count": int(saved.get("count", 1))}
+    return Column(**saved | typed)
 
 
 def _fit(document: Document) -> Fit:
     basis, covariance = document["basis"], document["uncertainty"]
     design = Design(
-        shared_terms(tuple(basis["degrees"]), basis["crossed"]),
+        shared_terms(tuple(_floats(basis["degrees"]).astype(int).tolist()), basis["crossed"]),
         basis["intercept"],
         Shift.of(_floats(basis["input_centre"]), _floats(basis["input_scale"])),
         Shift.of(_floats(basis["target_centre"]), _floats(basis["target_scale"])),
         np.array(basis["weight_scale"], float),
+        None if basis["dense_columns"] is None else tuple(map(int, basis["dense_columns"])),
     )
     model = Predictor(
-        tuple(Column(**c | {"levels": tuple(c["levels"])}) for c in document["columns"]),
+        tuple(map(_column, document["columns"])),
         design,
         DoubleDouble(_unpacked(basis["beta"]), _unpacked(basis["beta_low"])),
         basis["cuts"],
         restored(document["loss"], document["delta"]),
         Reading(**document["reading"]),
     )
-    known = None if covariance is None else Covariance(**_read(covariance, _COVARIANCE))
-    fields = _read(dict.fromkeys(_RECORDED) | document, _FIT | _RECORDED)
-    return Fit(**fields, model=model, covariance=known)
+    known = covariance and _read_covariance(covariance, design)
+    values = _read(dict.fromkeys(_RECORDED) | document, _FIT | _RECORDED)
+    return Fit(**values, model=model, covariance=known)

@@ -1,5 +1,6 @@
 """How well a fitted model predicts any rows."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +9,9 @@ from gdjax.arrays import Array, matmul
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Source
 from gdjax.data.dataset import Dataset
-from gdjax.design.design import Design, combine
-from gdjax.design.scaling import SURVEY_ROWS, survey, survey_all
-from gdjax.linalg.double_double import DoubleDouble, rounded
+from gdjax.design.design import Design
+from gdjax.design.scaling import SURVEY_ROWS, check_rows, survey, survey_all
+from gdjax.linalg.double_double import DoubleDouble
 from gdjax.model.predictor import Predictor
 from gdjax.solvers.evaluate import differentiate
 from gdjax.solvers.gram import root_weights, row_squares
@@ -42,7 +43,7 @@ def misses(
     block: Block, design: Design, beta: DoubleDouble, pivot: Array, loss: Loss, slices: int
 ) -> Misses:
     block = design.weighed(block)
-    h = rounded(combine(design.expand(block.X, slices > 0), beta, slices))
+    h = design.values(block.X, beta, slices)
     y, root = design.targets.apply(block.y, exact=False), root_weights(block)
     centred, missed = (y - pivot[:, None]) * root[None], (y - loss.mean(h)) * root[None]
     of_loss = None if loss.quadratic else differentiate(h[0], block, pivot[0], loss, False).sums
@@ -50,17 +51,23 @@ def misses(
     return Misses((root != 0).sum(), *sums, of_loss)
 
 
+def _targets(block: Block) -> Block:
+    return block._replace(X=block.y[:, :0])
+
+
 def score(model: Predictor, source: Source) -> Score:
     targets, loss, k = model.design.targets, model.loss, len(source.targets)
-    dataset = Dataset(source, model.width).exact
+    dataset = model.sized(Dataset(source, 1)).exact
     with np.errstate(all="ignore"):
-        found = survey(dataset.sample(SURVEY_ROWS)) or survey_all(dataset, loss)
-        pivot = found.mean[-k:] if model.centres_r2 else np.zeros(k)
+        if not (found := survey(_targets(dataset.sample(SURVEY_ROWS)))):
+            check_rows(dataset, loss)
+            found = survey_all(dataset.changed(partial(map, _targets)), loss)
+        pivot = found.mean if model.centres_r2 else np.zeros(k)
         arguments = model.design, model.beta, (pivot - targets.centre) / targets.scale
         sums = dataset.reduce(misses, *arguments, loss=loss, slices=model.slices)
         of_loss = None if sums.of_loss is None else LossSums(*sums.of_loss)
         if not np.isfinite(np.asarray(sums.missed)).all() or (of_loss and of_loss.outside):
-            survey_all(dataset, loss)  # raises if the rows are at fault
+            check_rows(dataset, loss)  # raises if the rows are at fault
         scatter = sums.squares - sums.centred**2 / sums.weight if model.centres_r2 else sums.squares
         r2 = np.where(scatter > 0, 1 - sums.missed / scatter, sums.missed == 0)
         rmse = np.sqrt(sums.missed / sums.weight) * targets.scale

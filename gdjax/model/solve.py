@@ -10,24 +10,27 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gdjax.arrays import STATIC
 from gdjax.core.arguments import Schedule, check_update, rate, real_number
 from gdjax.core.implicit import with_derivative_of
 from gdjax.core.losses import Loss, RowLoss
 from gdjax.core.objective import Penalty, objective
 from gdjax.core.outcome import Status, status_of
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
+from gdjax.core.sparse import as_bcoo
 from gdjax.data.arrays import check_shapes, refuse_sparse
-from gdjax.data.block import Block, Column, default_names
-from gdjax.design.design import STATIC, Design, combine
-from gdjax.design.terms import Degree
+from gdjax.data.block import Block, Column
+from gdjax.design.design import Design, combine
+from gdjax.design.terms import Degree, check_factorable
 from gdjax.errors import DataError, refuse_fork
 from gdjax.model.inputs import terms_of
 from gdjax.model.options import Options
 from gdjax.solvers import problem
 from gdjax.solvers.plain_descent import Update
 from gdjax.solvers.traced import plain_descent
-from gdjax.solvers.traced.minimise import Coordinates, at_minimum, minimise
+from gdjax.solvers.traced.minimise import Minimiser, minimiser
 from gdjax.solvers.traced.rows import Rows
+from gdjax.solvers.traced.sparse import SparseRows, sparse_minimiser
 
 
 @jax.tree_util.register_dataclass
@@ -59,8 +62,15 @@ class Solution:
         rows, n = _numbers(X, "X"), len(self.design.terms.degrees)
         rows = rows[:, None] if rows.ndim == 1 else rows
         if rows.shape[1:] != (n,):
-            raise DataError(f"the model has {n} input columns, but X has shape {jnp.shape(X)}")
-        h = self.design.targets.undo(combine(self.design.expand(rows), self.beta, 0))
+            raise DataError(f"the model has {n} input columns, but X has shape {np.shape(X)}")
+        design = self.design
+        if isinstance(rows, jax.Array):
+            h = design.targets.undo(combine(design.expand(rows), self.beta, 0))
+        elif set(design.terms.degrees) - {1}:
+            raise DataError("a sparse X needs a model of degree 1")
+        else:
+            theta = jnp.pad(self.theta.reshape(len(self.theta), -1), [(design.first, 0), (0, 0)])
+            h = rows @ theta[1:] + theta[:1]
         mean: Array = self.loss.mean(h if self.theta.ndim == 2 else h[:, 0])
         return mean.astype(self.theta.dtype)
 
@@ -84,9 +94,9 @@ def solve(
 ) -> Solution:
     """Minimise the same J as `fit`, in pure JAX: in X's dtype, and on its device or shards.
 
-    X is (m,) or (m, n), and y is (m,) or (m, k). The options are `fit`'s. The arrays, `l2`, `l1`,
-    `learning_rate` and `tol` may be traced. θ is differentiable in X, y, the weights and the
-    penalties. Bad values, or a J with no minimum, show in the result's `status`.
+    X is (m,), (m, n) or a sparse BCOO, and y is (m,) or (m, k). The options are `fit`'s. The
+    arrays, `l2`, `l1`, `learning_rate` and `tol` may be traced. θ is differentiable in X, y, the
+    weights and the penalties. Bad values, or a J with no minimum, show in its `status`.
 
     Raises:
         DataError: an option or a shape cannot be used.
@@ -101,9 +111,13 @@ def solve(
     *parts, start = (None if a is None else _numbers(a, name) for name, a in given.items())
     check_shapes(block := Block._make([*parts, None]))
     n, k = (int(np.prod(part.shape[1:])) for part in (block.X, block.y))
-    if not (len(block.X) and k):
+    if not (len(block.y) and k):
         raise DataError(f"there are no rows or no targets: y has shape {block.y.shape}")
-    terms = terms_of(tuple(map(Column, default_names("x", n))), k, options)
+    terms = terms_of((Column("x", count=n),), k, options)
+    if isinstance(block.X, jax.Array):
+        check_factorable(terms)
+    elif set(terms.degrees) - {1}:
+        raise DataError("with a sparse X, degree must be 1: build any other terms beforehand")
     if start is not None:
         start = options.shaped_start(start, terms.count, k)
 
@@ -121,7 +135,12 @@ def solve(
     return solution
 
 
-def _numbers(values: Any, name: str) -> Array:
+def _numbers(values: Any, name: str) -> Any:
+    """A JAX array or, for X, perhaps a BCOO matrix."""
+    if name == "X" and (sparse := as_bcoo(values)) is not None:
+        if sparse.ndim != 2 or jnp.iscomplexobj(sparse.data):
+            raise DataError(f"a sparse X must be real, with shape (m, n), not {sparse!r}")
+        return sparse
     refuse_sparse(values, name)
     try:
         array = (
@@ -150,7 +169,7 @@ def _solve(
     dtype = given if jnp.finfo(given).bits >= 32 else jnp.float32  # fewer bits cannot hold a sum
     start, numbers = jax.tree.map(lambda a: a.astype(dtype), (start, numbers))
     block = block._replace(X=X[:, None] if X.ndim == 1 else X, y=y[:, None] if y.ndim == 1 else y)
-    rows = Rows.of(block, wanted, dtype)
+    rows = (Rows if isinstance(X, jax.Array) else SparseRows).of(block, wanted, dtype)
     penalty = Penalty(numbers["l2"], numbers["l1"], rows.metric(False))
     if wanted.standardize and penalty.applies:
         penalty = penalty._replace(metric=rows.metric(True))
@@ -179,24 +198,27 @@ class _End(NamedTuple):
     status: Array
 
 
-def _preconditioned(rows: Rows, penalty: Penalty, start: Array | None, update: Update) -> _End:
-    design, coordinates = rows.design, Coordinates(rows.design, penalty)
-    beta0 = None if start is None else design.beta(design.tau_of(start))
-    result = minimise(rows, penalty, beta0, update.steps, update.tol)
-    theta = at_minimum(rows, penalty, result, result.status == CONVERGED)
-    beta = coordinates.beta(theta)
-    mean_loss = rows.known_loss(beta, result.mean_loss)
-    return _End(coordinates.tau(theta), beta, mean_loss, result.steps, result.status)
+def _minimiser(
+    rows: Rows | SparseRows, penalty: Penalty, start: Array | None, steps: int | None, tol: Any
+) -> Minimiser:
+    beta0 = None if start is None else rows.design.beta(rows.design.tau_of(start))
+    if isinstance(rows, SparseRows):
+        return sparse_minimiser(rows, penalty, beta0, steps, tol)
+    return minimiser(rows, penalty, beta0, steps, tol)
 
 
-def _plain(rows: Rows, penalty: Penalty, start: Array | None, update: Update) -> _End:
+def _preconditioned(
+    rows: Rows | SparseRows, penalty: Penalty, start: Array | None, update: Update
+) -> _End:
+    found = _minimiser(rows, penalty, start, update.steps, update.tol)
+    tau, beta = found.at(found.status == CONVERGED)
+    return _End(tau, beta, rows.known_loss(beta, found.mean_loss), found.steps, found.status)
+
+
+def _plain(rows: Rows | SparseRows, penalty: Penalty, start: Array | None, update: Update) -> _End:
     """The same with a rate or optimizer. The default descent only judges where the steps end."""
-    design, coordinates = rows.design, Coordinates(rows.design, penalty)
-    beta0 = None if start is None else design.beta(design.tau_of(start))
-    best = minimise(rows, penalty, beta0, None, None)
-    goal = plain_descent.goal_at(
-        design.theta(coordinates.tau(best.point.theta)), rows, best.whitening
-    )
+    design, best = rows.design, _minimiser(rows, penalty, start, None, None)
+    goal = best.goal()
     start = jnp.zeros_like(goal.theta) if start is None else start
     descent = plain_descent.descend(rows, penalty, start, update, goal)
 
@@ -204,8 +226,7 @@ def _plain(rows: Rows, penalty: Penalty, start: Array | None, update: Update) ->
     converged = (best.status == CONVERGED) & (goal.distance(descent.theta) <= near)
     tau = design.tau_of(descent.theta)
     if update.stops_early:  # the derivative of the steps is not that of the minimiser
-        moving = coordinates.tau(at_minimum(rows, penalty, best, converged))
-        tau = with_derivative_of(moving, tau)
+        tau = with_derivative_of(best.at(converged)[0], tau)
     code = jnp.where(descent.code == DIVERGED, DIVERGED, jnp.where(converged, CONVERGED, RUNNING))
     beta = design.beta(tau)
     return _End(tau, beta, rows.mean_loss(beta), descent.steps, code.astype(jnp.int32))

@@ -1,16 +1,24 @@
 """A fit's coefficients and statistics, as columns to export and as text to read."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gdjax.arrays import Floats
+from gdjax.design.terms import MOST_FACTORED
 from gdjax.display import Report, Section
 from gdjax.errors import DataError
 
 if TYPE_CHECKING:
     from gdjax.model.result import Fit
 
+MOST_IN_REPR, MOST_IN_SUMMARY = (30, 3), (200, 10)  # lines of coefficients, and targets
+MOST_LEVELS = 12  # a category with more has one line
+MOST_CONDITIONED = 1000  # terms, for a condition number to be worth its time
 MOST_NAMED = 5  # coefficients in a note
 WHY_BLIND = {
     "HC": "a row of leverage 1, such as a level seen once, leaves no residual to estimate it from",
@@ -27,51 +35,96 @@ def critical_value(level: float, degrees_of_freedom: float) -> float:
     return float(stdtrit(degrees_of_freedom, (1 + level) / 2))
 
 
-def coefficient_table(fit: "Fit", level: float) -> dict[str, Any]:
+def _tests(theta: Floats, stderr: Floats, freedom: float, level: float) -> dict[str, Floats]:
     from scipy.special import stdtr
 
-    degrees_of_freedom = fit.covariance.degrees_of_freedom if fit.covariance else math.inf
-    theta, stderr = fit.theta.T.ravel(), fit.stderr.T.ravel()
     with np.errstate(divide="ignore", invalid="ignore"):
         t = theta / stderr
-    reach = critical_value(level, degrees_of_freedom) * stderr
-    targets = {"target": [target for target in fit.targets for _ in fit.names]}
-    return (targets if len(fit.targets) > 1 else {}) | {
-        "name": list(fit.names) * len(fit.targets),
-        "theta": theta.copy(),
-        "stderr": stderr,
+    reach = critical_value(level, freedom) * stderr
+    return {
         "t": t,
-        "p": 2 * stdtr(degrees_of_freedom, -abs(t)),
+        "p": 2 * stdtr(freedom, -abs(t)),
         "lower": theta - reach,
         "upper": theta + reach,
     }
 
 
+def coefficient_table(fit: "Fit", level: float) -> dict[str, Any]:
+    freedom = fit.covariance.degrees_of_freedom if fit.covariance else math.inf
+    theta, stderr = fit.theta.T.flatten(), fit.stderr.T.ravel()
+    columns = {"name": list(fit.names) * len(fit.targets), "theta": theta, "stderr": stderr}
+    if len(fit.targets) > 1:
+        columns = {"target": [target for target in fit.targets for _ in fit.names]} | columns
+    return columns | _tests(theta, stderr, freedom, level)
+
+
 def summarise(fit: "Fit", level: float | None) -> Report:
-    """The full summary or, with no level, only what needs no distribution."""
-    columns = {"theta": (fit.theta.T.ravel(), ".11g"), "std err": (fit.stderr.T.ravel(), ".8g")}
+    """The full summary or, with no level, a shorter one that needs no distribution."""
+    most_lines, most_targets = MOST_IN_REPR if level is None else MOST_IN_SUMMARY
+    p, k = len(fit.theta), len(fit.targets)
+    theta, stderr = (values.reshape(p, k)[:, :most_targets] for values in (fit.theta, fit.stderr))
+    columns = {"theta": (theta, ".6g"), "std err": (stderr, ".6g")}
     if level is not None and fit.covariance:
-        table = coefficient_table(fit, level)
+        tests = _tests(theta, stderr, fit.covariance.degrees_of_freedom, level)
         test = "z" if fit.covariance.degrees_of_freedom == math.inf else "t"
         columns |= {
-            test: (table["t"], ".4g"),
-            f"P>|{test}|": (table["p"], ".3g"),
-            f"[{(1 - level) / 2:g}": (table["lower"], ".6g"),
-            f"{(1 + level) / 2:g}]": (table["upper"], ".6g"),
+            test: (tests["t"], ".4g"),
+            f"P>|{test}|": (tests["p"], ".3g"),
+            f"[{(1 - level) / 2:g}": (tests["lower"], ".6g"),
+            f"{(1 + level) / 2:g}]": (tests["upper"], ".6g"),
         }
     columns = {title: each for title, each in columns.items() if not np.isnan(each[0]).all()}
+    lines, figures = list(islice(_lines(fit), most_lines)), _figures(fit, full=level is not None)
+
+    def cells(line: _Line, j: int) -> tuple[str, ...]:
+        if len(line.rows) > 1:
+            span = f"{theta[line.rows, j].min():.6g} to {theta[line.rows, j].max():.6g}"
+            return line.name, span, *[""] * (len(columns) - 1)
+        return line.name, *(_number(of[line.rows[0], j], form) for of, form in columns.values())
+
     sections = []
-    for j, target in enumerate(fit.targets):
-        rows = [
-            (name, *(_number(values[row], form) for values, form in columns.values()))
-            for row, name in enumerate(fit.names, j * len(fit.names))
-        ]
-        figures = _figures(fit, j, full=level is not None)
-        sections.append(Section(f"{target}: {_description(fit)}", ("", *columns), rows, figures))
+    for j, target in enumerate(fit.targets[:most_targets]):
+        values = {name: np.ravel(value)[j] for name, value in figures.items()}
+        notes = [f"{name} = {value:.6g}" for name, value in values.items() if not math.isnan(value)]
+        title, rows = f"{target}: {_description(fit)}", [cells(line, j) for line in lines]
+        sections.append(Section(title, ("", *columns), rows, notes))
+    hidden = {"terms": p - sum(len(line.rows) for line in lines), "targets": k - most_targets}
+    more = [f"and {n:,} more {what}: table() has them all" for what, n in hidden.items() if n > 0]
     left_out = f" ({fit.left_out:,} left out for missing values)" if fit.left_out else ""
     ending = "converged" if fit.converged else "not converged"
-    run = f"J = {fit.cost:.10g} after {fit.steps:,} steps, {ending}, on {fit.device}"
-    return Report([*sections, Section(notes=[f"{fit.rows:,} rows{left_out}", run, *_notes(fit)])])
+    run = f"J = {fit.cost:.6g} after {fit.steps:,} steps, {ending}, on {fit.device}"
+    ends = [*more, f"{fit.rows:,} rows{left_out}", run, *_notes(fit)]
+    return Report([*sections, Section(notes=ends)])
+
+
+class _Line(NamedTuple):
+    name: str
+    rows: Sequence[int]  # of θ
+
+
+def _lines(fit: "Fit") -> Iterator[_Line]:
+    """Each column's terms together. A product goes with the first of its columns."""
+    design, columns, at = fit.model.design, fit.model.columns, 0
+    terms, higher = design.terms, defaultdict(list)
+    linear = terms.linear.cumsum()
+    for term in range(1 + np.count_nonzero(terms.linear), terms.count):
+        higher[terms.monomials[term][0]].append(term)
+
+    def line(term: int) -> _Line:
+        return _Line(terms.name(term, columns), [term - design.first])
+
+    if design.intercept:
+        yield line(0)
+    for column in columns:
+        inputs = at + np.flatnonzero(terms.linear[at : at + column.width])
+        at += column.width
+        if len(column.levels) > MOST_LEVELS and len(inputs):
+            rows = (linear[inputs] - design.first).tolist()
+            yield _Line(f"{column.name}[{len(column.levels):,} levels]", rows)
+        else:
+            yield from (
+                line(term) for j in map(int, inputs) for term in (int(linear[j]), *higher[j])
+            )
 
 
 def _number(value: float, form: str) -> str:
@@ -87,7 +140,7 @@ def _description(fit: "Fit") -> str:
     return ", ".join(parts)
 
 
-def _figures(fit: "Fit", j: int, full: bool) -> list[str]:
+def _figures(fit: "Fit", full: bool) -> dict[str, Any]:
     figures = {"R²" if fit.model.centres_r2 else "R² (uncentred)": fit.r2}
     if full and fit.covariance:
         from scipy.special import fdtrc
@@ -99,23 +152,33 @@ def _figures(fit: "Fit", j: int, full: bool) -> list[str]:
         else:
             figures["deviance"] = fit.deviance
         figures |= {"log-likelihood": fit.log_likelihood, "AIC": fit.aic, "BIC": fit.bic}
-        figures["condition number"] = np.full(len(fit.targets), fit.condition_number)
-    values = {name: np.ravel(value)[j] for name, value in figures.items()}
-    return [f"{name} = {value:.9g}" for name, value in values.items() if not math.isnan(value)]
+        if len(fit.theta) <= MOST_CONDITIONED:
+            figures["condition number"] = np.full(len(fit.targets), fit.condition_number)
+    return figures
+
+
+def why_no_errors(fit: "Fit") -> str:
+    if fit.model.design.terms.count - 1 > MOST_FACTORED:
+        return f"a fit of over {MOST_FACTORED:,} terms is matrix-free"
+    if fit.l1 or fit.l2:
+        return "θ is penalised"
+    return "too few rows are left to spare" if fit.converged else "the run did not converge"
 
 
 def _notes(fit: "Fit") -> list[str]:
-    notes = []
-    if fit.rank < len(fit.names):
-        notes.append(f"rank {fit.rank} of {len(fit.names)}: some columns depend on others")
-    if not fit.covariance:
-        why = "too few rows" if fit.converged else "the run did not converge"
-        notes.append(f"no standard errors: {'θ is penalised' if fit.l1 or fit.l2 else why}")
-    elif (blind := fit.covariance.is_blind(fit.covariance.axes) & fit.covariance.identified).any():
-        names = [repr(name) for name, lost in zip(fit.names, blind, strict=True) if lost]
-        more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-        why = WHY_BLIND.get(fit.covariance.kind, WHY_BLIND["HC"])
-        if np.isnan(fit.covariance.roots).all():
+    notes, known, design = [], fit.covariance, fit.model.design
+    if fit.rank < len(fit.theta):
+        notes.append(f"rank {fit.rank} of {len(fit.theta)}: some columns depend on others")
+    if not known:
+        notes.append(f"no standard errors: {why_no_errors(fit)}")
+    elif len(blind := np.flatnonzero(np.isnan(known.stderr()[:, 0]) & known.identified)):
+        names = (
+            design.terms.name(at + design.first, fit.model.columns)
+            for at in blind[:MOST_NAMED].tolist()
+        )
+        more = f" and {len(blind) - MOST_NAMED} more" if len(blind) > MOST_NAMED else ""
+        why = WHY_BLIND.get(known.kind, WHY_BLIND["HC"])
+        if not known.curves:
             why = "on average the loss does not curve upwards, with noise of this size"
-        notes.append(f"no standard error for {', '.join(names[:MOST_NAMED])}{more}: {why}")
+        notes.append(f"no standard error for {', '.join(map(repr, names))}{more}: {why}")
     return notes

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from gdjax.arrays import Floats
 from gdjax.data.block import Block
+from gdjax.data.compact import densely
 from gdjax.model.result import Fit
 from gdjax.plot.canvas import MODEL, ROWS, Name, axes, label, legend, position
 from gdjax.plot.rows import Cloud, FitRows, cloud
@@ -29,14 +30,14 @@ def fit(
     """The rows, the fitted curve and its 95% band; with several inputs, observed on predicted."""
     j, source = position(target, fit.targets, "target"), FitRows(fit, X, y, weights)
     columns, name = fit.model.columns, fit.targets[j]
-    if len(columns) != 1 or columns[0].kind == "category":
+    if len(columns) != 1 or columns[0].count > 1 or columns[0].kind == "category":
         rows = cloud(source, lambda block: (_mean(source, block, j), np.asarray(block.y)[:, j]))
         ax = _scatter(axes(ax), rows)
         ends = [rows.points[0].min(), rows.points[0].max()]
         ax.plot(ends, ends, color=MODEL, label="observed = predicted")
         label(ax, f"predicted {name}", name)
     else:
-        rows = cloud(source, lambda block: (np.asarray(block.X)[:, 0], np.asarray(block.y)[:, j]))
+        rows = cloud(source, lambda block: (densely(block.X)[:, 0], np.asarray(block.y)[:, j]))
         x = np.linspace(rows.points[0].min(), rows.points[0].max(), CURVE_POINTS)
         curves = fit.predict(x, "mean") if fit.covariance else [fit.predict(x)]
         curve, *band = (each.reshape(len(x), -1)[:, j] for each in curves)

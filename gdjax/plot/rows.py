@@ -8,9 +8,8 @@ import numpy as np
 from gdjax.arrays import Floats, Ints
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
-from gdjax.design.scaling import first_fault
+from gdjax.design.scaling import checked
 from gdjax.errors import DataError
-from gdjax.model.inputs import width_of
 from gdjax.model.result import Fit
 
 Result = TypeVar("Result")
@@ -25,24 +24,20 @@ class FitRows:
     def __init__(self, fit: Fit, X: Any, y: Any, weights: Any) -> None:
         rows = fit.rows_of(X, y, weights)
         self.model = fit.model
-        self.dataset = Dataset(rows, width_of(rows, fit.model.design.terms), devices=[])
+        self.dataset = fit.model.sized(Dataset(rows, 1, devices=[]))
 
     def linear(self, block: Block) -> Floats:
         """The linear predictor h of each row and target, (b, k)."""
-        terms = self.model.design.expand(block.X, self.model.slices > 0)
-        return np.asarray(self.model.linear(terms))
+        return self.model.linear(block.X)
 
     def map(self, work: Callable[[Block], Result]) -> Iterator[Result]:
-        def checked(block: Block) -> tuple[int, tuple[int, str] | None, list[Result]]:
-            count, fault = len(block.X), first_fault(block, self.dataset.source, self.model.loss)
+        def on_weighed(block: Block) -> list[Result]:
             block = self.model.design.weighed(block)
-            return count, fault, [work(block)] if len(block.X) and not fault else []
+            return [work(block)] if len(block.X) else []
 
-        seen, used = 0, 0
-        for count, fault, results in self.dataset.scan(checked):
-            if fault:
-                raise DataError(f"row {seen + fault[0]}, {fault[1]}")
-            seen, used = seen + count, used + len(results)
+        used = 0
+        for results in checked(self.dataset, self.model.loss, on_weighed):
+            used += len(results)
             yield from results
         if not used:
             raise DataError("there are no rows to plot")

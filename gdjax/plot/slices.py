@@ -13,6 +13,7 @@ from gdjax.arrays import Floats
 from gdjax.core.losses import Loss
 from gdjax.core.objective import Penalty
 from gdjax.data.block import Block
+from gdjax.data.compact import densely
 from gdjax.data.devices import float64_on
 from gdjax.data.sums import add
 from gdjax.errors import DataError
@@ -78,7 +79,8 @@ def cut(fit: Fit, rows: FitRows, chosen: Sequence[int], target: int) -> Slice:
     def evaluate(block: Block) -> tuple[tuple[Any, ...], Floats]:
         h, y = rows.linear(block), block.y[:, target]
         w = np.ones(len(h)) if block.weights is None else block.weights
-        terms = np.array([block.X[:, each].prod(axis=1, dtype=float) for each in monomials])
+        X = densely(block.X)
+        terms = np.array([X[:, each].prod(axis=1, dtype=float) for each in monomials])
         if loss.name == "squared":
             value, score, curvature = (w @ (h - block.y) ** 2).sum() / 2, w * (h[:, target] - y), w
         else:

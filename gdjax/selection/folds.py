@@ -12,6 +12,7 @@ import numpy as np
 from gdjax.arrays import Bools, Ints
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
+from gdjax.data.shards import row_cells
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.errors import DataError
 
@@ -35,9 +36,9 @@ class Folds:
         self._source, self._deal = source, deal
         self._counts: list[Ints] | None = None
         self.dataset = replace(source, source=replace(source.source, read=self._read))
-        ends = np.cumsum([len(column.names) for column in source.source.columns])
+        ends = np.cumsum([column.width for column in source.source.columns])
         self._indicators = [
-            slice(end - len(column.names), end)
+            slice(end - column.width, end)
             for column, end in zip(source.source.columns, ends, strict=True)
             if column.kind == "category"
         ]
@@ -59,8 +60,7 @@ class Folds:
 
     def _levels(self, block: Block) -> list[Ints]:
         """For each category, the number of each row's indicator from 1, or 0 for none."""
-        indicators = (np.asarray(block.X[:, span]) for span in self._indicators)
-        return [(each @ np.arange(1.0, each.shape[1] + 1)).astype(int) for each in indicators]
+        return list(block.X.codes.T) if self._indicators else []
 
     @cached_property
     def _census(self) -> list[Ints]:
@@ -116,14 +116,19 @@ class Folds:
 
     def _only(self, chosen: Callable[[Block], Bools]) -> Dataset:
         def read() -> Iterator[Block]:
-            height = max(WINDOW, HELD_CELLS // self.dataset.width)
-            pieces = (piece for block in self._read() for piece in block.pieces(height))
+            pieces = (
+                piece
+                for block in self._read()
+                for piece in block.pieces(max(WINDOW, HELD_CELLS // row_cells(block)))
+            )
             return (kept for piece in pieces if len((kept := piece.take(chosen(piece))).X))
 
         return replace(self.dataset, source=replace(self.dataset.source, read=read))
 
     def terms(self, fold: int, terms: Terms) -> Terms:
         """As a fit of the training rows has them: the first level among those is the reference."""
+        if not self._indicators:
+            return terms
         degrees = np.array(terms.degrees, int)
         categories = [c for c in self.dataset.source.columns if c.kind == "category"]
         for column, span, n in zip(categories, self._indicators, self._trained[1:], strict=True):
@@ -168,7 +173,7 @@ def forward(dataset: Dataset) -> Folds:
 def shuffled(dataset: Dataset, count: int, seed: int, in_memory: bool) -> Folds:
     """The folds of scikit-learn's shuffled KFold: of all rows, or of each window of a stream."""
     length = _length(dataset) if in_memory else None
-    most = max(HELD_CELLS // (len(dataset.source.names) + len(dataset.source.targets)), WINDOW)
+    most = max(HELD_CELLS // (dataset.source.inputs + len(dataset.source.targets)), WINDOW)
     _check_count(count, WINDOW if length is None else sum(dataset.gather(length)))
 
     def deal(blocks: Iterator[Block]) -> Iterator[Block]:

@@ -15,6 +15,7 @@ from gdjax.design.terms import Degree
 from gdjax.display import Report, Section
 from gdjax.errors import ConvergenceWarning, DataError, warn
 from gdjax.io.frames import is_frame
+from gdjax.io.libsvm import libsvm_paths
 from gdjax.io.table import is_table
 from gdjax.model.fit import fit_rows
 from gdjax.model.inputs import has_target_axis, opened, terms_of, width_of
@@ -22,6 +23,7 @@ from gdjax.model.options import Options, listed
 from gdjax.model.result import Fit
 from gdjax.selection import folds as dealing
 from gdjax.selection.validate import Validation
+from gdjax.solvers.large.choice import cannot_compress, is_large
 from gdjax.solvers.plain_descent import check_size
 
 TIE = 1e-9  # the relative difference below which two scores are equal
@@ -138,13 +140,19 @@ def select(
             terms_of(rows.columns, len(rows.targets), replace(chosen, degree=degree))
             for degree in candidates
         ]
-        if chosen.sets_update and (chosen.batch_size or not chosen.row_loss.quadratic):
-            check_size(dataset.rows_at_hand * max(terms.count for terms in models))
+        largest = max(models, key=lambda terms: terms.count)
+        holds_rows = chosen.sets_update and (chosen.batch_size or not chosen.row_loss.quadratic)
+        if holds_rows and not cannot_compress(dataset, largest):
+            check_size(dataset.rows_at_hand * largest.count)
+        in_memory = is_frame(X) or bool(libsvm_paths(X)) or not (is_table(X) or callable(X))
+        large = is_large(dataset, largest)
         dataset = replace(dataset, width=max(width_of(rows, terms) for terms in models))
         dealt = (
-            dealing.by_label(dataset) if labels is not None else _deal(X, dataset, folds, chosen)
+            dealing.by_label(dataset)
+            if labels is not None
+            else _deal(dataset, folds, chosen, in_memory)
         )
-        validation = Validation(dealt, models, np.array(penalties), chosen)
+        validation = Validation(dealt, models, np.array(penalties), chosen, large, in_memory)
         train, held_out = validation.errors()
         scores = Scores(train, held_out, candidates, penalties, dealt.labels)
         i, j = _best(validation, _scored(scores.validation).mean(axis=2))
@@ -156,7 +164,11 @@ def select(
             dataset = replace(dataset, width=width_of(rows, models[i]))
             fit = fit_rows(dataset, models[i], chosen, matrix)
         else:  # the rows are grouped by fold, and the standard errors need them by cluster
-            features = [column.name for column in rows.columns] if is_table(X) else None
+            features = (
+                [column.name for column in rows.columns]
+                if is_table(X) and not libsvm_paths(X)
+                else None
+            )
             with opened(X, y, replace(chosen, features=features)) as (dataset, terms):
                 fit = fit_rows(dataset, terms, chosen, matrix)
         return Selection(candidates[i], penalties[j], fit, scores, dealt.unseen)
@@ -175,13 +187,12 @@ def _labels(X: Any, folds: Any, options: Options) -> Any:
     return folds
 
 
-def _deal(X: Any, dataset: Dataset, folds: Any, options: Options) -> dealing.Folds:
+def _deal(dataset: Dataset, folds: Any, options: Options, in_memory: bool) -> dealing.Folds:
     if isinstance(folds, str):
         return dealing.forward(dataset)
     count = whole_number("folds", folds, 2)
     if count is None:
         raise DataError("folds must be a count, 'forward' or a label for each row, not None")
-    in_memory = is_frame(X) or not (is_table(X) or callable(X))
     return dealing.shuffled(dataset, count, options.seed or 0, in_memory)
 
 

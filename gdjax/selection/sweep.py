@@ -11,6 +11,7 @@ import numpy as np
 from gdjax.arrays import EPS, Floats, Ints, Tree
 from gdjax.core.arguments import arrays, batch_rows
 from gdjax.core.gradient_descent import GradientDescent
+from gdjax.design.terms import check_factorable
 from gdjax.errors import DataError
 from gdjax.io.source import open_as
 from gdjax.io.table import is_table
@@ -60,6 +61,7 @@ def sweep(
 
     with opened(X, y, chosen) as (dataset, terms):
         theta0 = chosen.start(terms.count, len(dataset.source.targets))
+        check_factorable(terms)
         plain = PlainDescent(dataset, chosen.specification(terms), theta0, chosen.update)
         held_out = None if labelled is None else _held_out(plain, *labelled)
         runs, steps_per_epoch = _run_grid(plain, held_out, grid)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gdjax.arrays import EPS, Floats, Ints
+from gdjax.data.block import joined
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, Shift
-from gdjax.design.scaling import survey_all
+from gdjax.design.scaling import check_rows
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.errors import DataError, DivergenceError
 from gdjax.model.fit import fit_predictor
@@ -27,6 +28,8 @@ class Validation:
     models: Sequence[Terms]
     penalties: Floats
     options: Options
+    large: bool  # whether a terms × terms table for each fold would cost too much
+    in_memory: bool
     floor: float = 0.0  # the root mean square error that cannot be told from 0
     failures: list[Exception] = field(default_factory=list)
 
@@ -34,7 +37,8 @@ class Validation:
         """(2, model, l2, fold). A failed fit has inf, and a fold with nothing to validate NaN."""
         options, folds = self.options, self.folds
         errors = np.full((2, len(self.models), len(self.penalties), len(folds.labels)), np.nan)
-        if options.row_loss.quadratic and not options.sets_update and options.steps is None:
+        default = not options.sets_update and options.steps is None
+        if options.row_loss.quadratic and default and not self.large:
             # Crossing every column up to the highest degree of any could take far too many terms.
             crossing = any(terms.crossed and terms.degree > 1 for terms in self.models)
             crossed = np.array([terms.crossed and crossing for terms in self.models])
@@ -42,13 +46,24 @@ class Validation:
                 models = [self.models[i] for i in np.flatnonzero(family).tolist()]
                 errors[:, family] = self._from_tables(models, bool(crossed[family][0]))
         else:
-            survey_all(folds.dataset, options.row_loss)  # names a bad row by its true number
+            check_rows(folds.dataset, options.row_loss)  # names a bad row by its true number
         if not (folds.training_rows * folds.validation_rows).any():
             raise DataError("no fold has a row to validate on whose categories were trained on")
         missing = np.isnan(errors[0]) & (folds.validation_rows > 0)
-        for model, l2, fold in np.argwhere(missing).tolist():
-            errors[:, model, l2, fold] = self._by_fitting(self.models[model], l2, fold)
+        for fold in np.flatnonzero(missing.any(axis=(0, 1))).tolist():
+            training = self._training(fold)
+            for model, l2 in np.argwhere(missing[..., fold]).tolist():
+                errors[:, model, l2, fold] = self._by_fitting(training, model, l2, fold)
         return errors
+
+    def _training(self, fold: int) -> Dataset:
+        """A matrix-free fit takes so many passes that rows in memory are picked out only once."""
+        training = self.folds.training(fold)
+        if not (self.large and self.in_memory):
+            return training
+        blocks = list(training.read())
+        blocks = [joined(blocks)] if blocks else []
+        return replace(training, source=replace(training.source, read=lambda: iter(blocks)))
 
     def _from_tables(self, models: list[Terms], crossed: bool) -> Floats:
         folds, intercept = self.folds, bool(self.options.intercept)
@@ -103,17 +118,16 @@ class Validation:
                 )
                 errors[:, model, missing] = candidate.errors(self.penalties[missing])
 
-    def _by_fitting(self, terms: Terms, l2: int, fold: int) -> tuple[float, float]:
+    def _by_fitting(self, training: Dataset, model: int, l2: int, fold: int) -> tuple[float, float]:
         options = replace(self.options, l2=float(self.penalties[l2]), record_every=None)
-        training = self.folds.training(fold)
         try:
-            model = fit_predictor(training, self.folds.terms(fold, terms), options)
+            fitted = fit_predictor(training, self.folds.terms(fold, self.models[model]), options)
         except (DataError, DivergenceError) as error:
             if type(error) not in (DataError, DivergenceError):  # another host has stopped
                 raise
             self.failures.append(error)
             return np.inf, np.inf
-        return _error(model, training), _error(model, self.folds.validation(fold))
+        return _error(fitted, training), _error(fitted, self.folds.validation(fold))
 
 
 class _Subtables(dict[Terms, tuple[Design, Ints]]):
@@ -136,7 +150,9 @@ def _error(model: Predictor, dataset: Dataset) -> float:
     """The mean squared error, or the mean of any other loss. An overflow gives inf."""
     scale = model.design.targets.scale
     arguments = model.design, model.beta, 0 * scale
-    sums = dataset.exact.reduce(misses, *arguments, loss=model.loss, slices=model.slices)
+    sums = model.sized(dataset).exact.reduce(
+        misses, *arguments, loss=model.loss, slices=model.slices
+    )
     squares = np.mean(sums.missed * scale * scale)
     error = (squares if sums.of_loss is None else LossSums(*sums.of_loss).loss) / sums.weight
     return np.inf if np.isnan(error) else float(error)

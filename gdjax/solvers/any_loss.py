@@ -20,8 +20,9 @@ from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers import continuation
 from gdjax.solvers.coordinates import Coefficients
 from gdjax.solvers.evaluate import Evaluator, differentiate
-from gdjax.solvers.host_newton import Run, descend, evaluated, separation
-from gdjax.solvers.problem import CONVERGED, Minimum, Problem, Specification, Statistics
+from gdjax.solvers.host_newton import Run, descend, evaluated, why_no_minimum
+from gdjax.solvers.problem import CONVERGED, Minimum, Problem, Specification
+from gdjax.solvers.statistics import Statistics
 
 WARM_START_ROWS = 2**14
 USEFUL_ROWS = WARM_START_ROWS // 4  # a smaller sample is not worth fitting
@@ -31,6 +32,7 @@ MANY_ROWS = 2**15  # above which passes are worth saving
 TOL, MANY_ROWS_TOL, SAMPLE_TOL = 1e-10, 2e-6, 1e-2
 WORST_CONDITION = 1e7  # of a Hessian in a sample's coordinates; beyond it they do not suit the rows
 SAME_COST = 1e-9  # the relative difference within which two starts are equally good
+NOT_FINITE = "the loss is NaN or infinite at the start: check it, or give another theta0"
 
 
 def any_loss_minimum(
@@ -145,7 +147,7 @@ def _not_finite(evaluate: Evaluator, beta: Precise) -> DataError:
                 "that is not taken, or give another theta0"
             )
         seen += len(finite)
-    return DataError("the loss is NaN or infinite at the start: check it, or give another theta0")
+    return DataError(NOT_FINITE)
 
 
 def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
@@ -161,22 +163,14 @@ def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
 
     def statistics(at: Coefficients) -> Statistics:
         found = last if at is end else evaluate(at.beta, True)
-        total = sums.target_squared - sums.target**2 / sums.weight
-        missed = found.sums.missed_squared
-        r2 = 1 - missed / total if total > 0 else float(missed == 0)
         excess = math.nan
         if loss.likelihood:  # the last step was too short to be evaluated, but may still count
             move = problem.whitening.factor @ rounded(at.beta + -found.beta)
             change = np.vdot(found.gradient + np.asarray(found.hessian) @ move / 2, move)
             excess = max(found.sums.excess + change * sums.weight, 0)
-        figures = r2, -(excess + sums.saturated) * scale, 2 * excess * scale
         cost = costs[-1] if at is end else found.loss + problem.penalty_at(at)
-        return Statistics(cost, *(np.array([figure]) for figure in figures))
+        return sums.statistics(cost, found.sums.missed_squared, excess, scale)
 
-    # A loss that is not a likelihood has its scale estimated, as σ² is for the squared loss.
-    variance = 1 / (sums.weight * scale)
-    if not loss.likelihood:
-        variance = sums.score_squared / sums.curvature / max(1, sums.rows - problem.whitening.rank)
     return Minimum(
         problem,
         iterates,
@@ -185,8 +179,8 @@ def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
         int(sums.rows),
         float(sums.weight),
         last.hessian,
-        np.sqrt([variance]),
+        np.sqrt([sums.variance(loss, scale, problem.whitening.rank)]),
         statistics,
-        None if run.separating is None else separation(evaluate, run.separating),
+        None if run.separating is None else why_no_minimum(evaluate, run.separating),
         sums,
     )

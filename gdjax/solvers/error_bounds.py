@@ -9,6 +9,7 @@ from gdjax.arrays import EPS, Array, Floats
 from gdjax.linalg.double_double import MAX_SLICES, rounded, roundoff
 from gdjax.solvers.coordinates import Coefficients
 from gdjax.solvers.gram import Gram
+from gdjax.solvers.pilot import Pilot
 from gdjax.solvers.whiten import Accuracy, Whitening
 
 MANY_ROWS = 2**19  # enough blocks for their sums to show whether residuals are only noise
@@ -60,15 +61,35 @@ class ErrorBounds:
         tau = self.lengths * bias + self._response(np.square(gradient + drift))
         return Errors(unit * tau, unit * noise * (2 * spread + unit * noise))
 
+    def of_pilot(self, pilot: Pilot, residual: Floats, step: Floats, slack: float) -> Errors:
+        """For a step from a pilot's fit. `slack` is the error of the pass's own factor."""
+        gram, spread, root = self.gram, np.sqrt(residual), math.sqrt(self.gram.rows)
+        noise = np.sqrt(gram.norms**2 @ np.square(pilot.beta)) + self.size  # in each residual
+        bias = noise * min(1, RUN_ERROR / root + gram.drift) + self.size + abs(pilot.beta[0])
+        length = np.linalg.norm(step, axis=0)
+        # Whitening rounds each row's columns, but the residuals average that out.
+        whitened = 0 if pilot.whitener is None else self.whitening.cancelling(gram) / root
+        moved = EPS * (bias + whitened * (spread + length)) + slack * length
+        moved += math.sqrt(EPS * slack) * spread
+        return Errors(
+            self.lengths * moved, (2 * (spread + length) + moved) * moved + (EPS * noise) ** 2
+        )
+
     def of_step(self, step: Floats) -> Errors:
         """What a step leaves because the whitening is not quite orthonormal."""
         length, error = np.sqrt(np.square(step).sum(axis=0)), self.whitening.error + 4 * EPS
         return Errors(error * self.lengths * length, error * length**2)
 
+    def blur(self, residual: Floats) -> Floats:
+        """The τ below which its standard error, and not its size, sets the digits it needs."""
+        stderr = self.lengths * np.sqrt(residual.clip(0) / self.gram.rows)
+        return np.asarray(stderr * self.goal.of_stderr / self.goal.theta)
+
     def allows(self, errors: Errors, at: Coefficients, residual: Floats) -> bool:
         goal = self.goal
         tau = goal.theta * np.maximum(abs(at.tau), goal.negligible * self.natural)
-        square = goal.spread * np.maximum(residual, (2 * goal.negligible * self.size) ** 2)
+        tau = np.maximum(tau, goal.theta * self.blur(residual - errors.residual))
+        square = goal.residual * np.maximum(residual, (2 * goal.negligible * self.size) ** 2)
         return bool((errors.tau <= tau).all() and (errors.residual <= square).all())
 
     def slices_for(self, at: Coefficients, residual: Floats) -> int:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Array, Bools, Floats, matmul, namespace
+from gdjax.arrays import Array, Floats, matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.core.objective import total_loss
 from gdjax.data.block import Block
@@ -26,7 +26,6 @@ from gdjax.solvers.problem import LossSums, Problem
 CELLS = 2**20  # large blocks, since each costs a call into XLA
 LEAST_ROWS = 256  # blocks are padded to a power of two from this on, so few shapes are compiled
 MOST_CANCELLING = 300  # beyond it a Hessian summed in the design would keep under 11 digits
-UNOPPOSED = 1e-20  # the share of a direction's squared moves that is put down to rounding
 
 
 class Derivatives(NamedTuple):
@@ -188,23 +187,3 @@ class Evaluator:
             hessian /= sums.weight
         loss = float(sums.loss / sums.weight) * self.stretch**2
         return Evaluation(loss, gradient * self.stretch, hessian, sums, beta)
-
-    def separates(self, directions: Floats) -> Bools:
-        """Whether every row's loss falls for ever, or stays level, along each direction (p, j)."""
-        against, moved = self.dataset.exact.reduce(
-            _opposition, self.problem.design, directions, domain=self.problem.loss.domain
-        )
-        return np.asarray((against <= UNOPPOSED * moved) & (moved > 0))
-
-
-def _opposition(
-    block: Block, design: Design, directions: Array, domain: tuple[float, float]
-) -> tuple[Array, Array]:
-    """A prediction can rise for ever only where y is at its upper end, and likewise fall."""
-    block = design.weighed(block)
-    moves = combine(design.expand(block.X), directions, 0)
-    if block.weights is not None:
-        moves = moves * (block.weights != 0)[None]
-    y = block.y.T
-    blocked = namespace(moves).where(moves > 0, y < domain[1], y > domain[0])
-    return (blocked * moves**2).sum(axis=1), (moves**2).sum(axis=1)

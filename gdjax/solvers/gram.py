@@ -1,6 +1,6 @@
 """The first pass: all rows compressed into the sums of products of their columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,14 +9,17 @@ import numpy as np
 from gdjax.arrays import EPS, Array, Floats, matmul, namespace
 from gdjax.core.losses import Loss, squared
 from gdjax.data.block import Block
+from gdjax.data.cores import single_threaded_blas
 from gdjax.data.dataset import Dataset
-from gdjax.design.design import Design
+from gdjax.design.design import Design, combine
 from gdjax.design.scaling import SURVEY_ROWS, choose_design, drift, survey, survey_all
-from gdjax.design.terms import Terms
+from gdjax.design.terms import Terms, check_factorable
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import rounded
+from gdjax.solvers.pilot import Pilot, misled, pilot_of, pilot_rows
 
 LEAST_SQUARE, GREATEST_SQUARE = 1e-200, 1e200  # leave room for the products that follow
+TOO_WIDE_A_RANGE = "the values or weights span too wide a range for float64: rescale them"
 TPU_LEAST = 1e-10  # the least size whose square, and its low part, lie within float32's range
 TPU_OFFSET = 16  # spreads from 0, beyond which a TPU's 48 bits lose more than its roundoff allows
 # The most of a column's mean square that its mean may hold. High powers need it nearer to 0.
@@ -49,6 +52,8 @@ class Gram:
     log_weight: float  # Σ log w over those rows, of the scaled weights
     roundoff: float
     drift: float  # see `scaling.drift`
+    pilot: Pilot | None = None
+    piloted: "Gram | None" = None  # what the pass summed, if it had a pilot
 
     @staticmethod
     def of(sums: GramSums, design: Design, roundoff: float, drift: float = 0) -> "Gram":
@@ -58,6 +63,14 @@ class Gram:
         targets = np.asarray(sums.targets) / weight
         sizes = weight, int(sums.rows), float(sums.log_weight)
         return Gram(design, square, cross, targets, *sizes, roundoff, drift)
+
+    def unpiloted(self, pilot: Pilot) -> "Gram":
+        """The means of the design's own columns and targets, if these are what a pilot left."""
+        z, factor = pilot.factor @ pilot.beta, pilot.factor
+        cross = self.cross + self.square @ z
+        targets = self.targets + (z * (self.cross + cross)).sum(axis=0)
+        own = replace(self, square=factor.T @ self.square @ factor, cross=factor.T @ cross)
+        return replace(own, targets=targets.clip(0), pilot=pilot, piloted=self)
 
     @cached_property
     def norms(self) -> Floats:
@@ -116,7 +129,7 @@ def bordered(inner: Array, sides: Array, corner: float) -> Floats:
 
 
 def root_weights(block: Block) -> Any:
-    xp = namespace(block.X)
+    xp = namespace(block.y)
     return xp.ones(len(block.X)) if block.weights is None else xp.sqrt(block.weights)
 
 
@@ -125,9 +138,12 @@ def row_squares(x: Array) -> Any:
     return matmul(x, x.T)[0] if len(x) == 1 else (x * x).sum(axis=1)
 
 
-def gram_of_block(block: Block, design: Design) -> GramSums:
+def gram_of_block(block: Block, design: Design, pilot: Pilot | None = None) -> GramSums:
     block = design.weighed(block)
     terms, targets = design.expand(block.X), design.targets.apply(block.y, exact=False)
+    if pilot:
+        targets = targets - combine(terms, pilot.beta, 0)
+        terms = terms if pilot.whitener is None else combine(terms, pilot.whitener[:, 1:], 0)
     root, xp = root_weights(block), namespace(terms)
     rows: Array | int = len(root)
     log_weight = 0.0
@@ -146,13 +162,36 @@ def gram_of_block(block: Block, design: Design) -> GramSums:
     )
 
 
-def compress(dataset: Dataset, terms: Terms, intercept: bool, loss: Loss = squared) -> Gram:
+def _pilot(dataset: Dataset, design: Design) -> Pilot | None:
+    rows = dataset.rows_at_hand
+    if dataset.roundoff > EPS or not (size := pilot_rows(rows, design.terms.count)):
+        return None
+    with single_threaded_blas():
+        gram = Gram.of(gram_of_block(dataset.sample(size), design), design, EPS)
+        if not gram.in_range:
+            return None
+        return pilot_of(gram.square, gram.cross, gram.targets, design.first, size / rows, rows)
+
+
+def compress(
+    dataset: Dataset, terms: Terms, intercept: bool, loss: Loss = squared, piloted: bool = False
+) -> Gram:
     """One pass in a design chosen from a sample, or three where the sample misleads."""
+    check_factorable(terms)
     sample = dataset.sample(SURVEY_ROWS)
 
     def in_design(dataset: Dataset, design: Design) -> Gram:
-        sums = dataset.reduce(gram_of_block, design)
-        return Gram.of(sums, design, dataset.roundoff, drift(sample, terms.degree))
+        def summed(pilot: Pilot | None) -> Gram:
+            sums = dataset.reduce(gram_of_block, design, pilot)
+            gram = Gram.of(sums, design, dataset.roundoff, drift(sample, terms.degree))
+            return gram.unpiloted(pilot) if pilot else gram
+
+        gram = summed(_pilot(dataset, design) if piloted else None)
+        if gram.piloted and gram.in_range and misled(gram.piloted.square, design.first, gram.drift):
+            # All the rows make a better pilot. As a share of 0 they always get a whitener.
+            better = pilot_of(gram.square, gram.cross, gram.targets, design.first, 0, gram.rows)
+            return summed(better) if better else gram
+        return gram
 
     if found := survey(sample):
         gram = in_design(dataset, choose_design(found, terms, intercept, loss.quadratic))
@@ -161,5 +200,5 @@ def compress(dataset: Dataset, terms: Terms, intercept: bool, loss: Loss = squar
     found = survey_all(dataset, loss)
     gram = in_design(dataset.exact, choose_design(found, terms, intercept, loss.quadratic))
     if not (np.isfinite(gram.square).all() and np.isfinite(gram.targets).all()):
-        raise DataError("the values or weights span too wide a range for float64: rescale them")
+        raise DataError(TOO_WIDE_A_RANGE)
     return gram

@@ -19,11 +19,9 @@ from gdjax.core.newton import (
 )
 from gdjax.core.preconditioned import Point
 from gdjax.linalg.double_double import rounded
+from gdjax.solvers import separation
 from gdjax.solvers.compiled import on_host
 from gdjax.solvers.evaluate import Evaluation, Evaluator
-
-FIRST_SEPARATION_TEST, SEPARATION_TEST_EVERY = 6, 3  # in steps, while progress is slow
-NAMED_SHARE = 1e-6  # of the largest term, for a term to be blamed for separation
 
 
 class _HostNewton(Newton):
@@ -92,7 +90,7 @@ def descend(
             points.append(state.trial)
             costs.append(latest.loss + float(penalty.value(state.trial.theta)))
         state = after
-        due = state.slow and count >= FIRST_SEPARATION_TEST and count % SEPARATION_TEST_EVERY == 0
+        due = state.slow and separation.is_due(count)
         if due and (separating := _separating(evaluate, state)) is not None:
             return Run(points, costs, kept, math.inf, separating)
     if state.status == solver.CONVERGED:
@@ -109,19 +107,13 @@ def _separating(evaluate: Evaluator, state: NewtonState) -> Floats | None:
     directions = np.hstack([rounded(here), rounded(there + -here)])
     if problem.penalty.applies:
         directions[1:] = 0
-    found = directions[:, evaluate.separates(directions)]
+    separating = separation.separates(evaluate.dataset, problem.design, problem.loss, directions)
+    found = directions[:, separating]
     return found[:, :1] if found.size else None
 
 
-def separation(evaluate: Evaluator, direction: Floats) -> str:
+def why_no_minimum(evaluate: Evaluator, direction: Floats) -> str:
     problem = evaluate.problem
     names = problem.design.terms.names(evaluate.dataset.source.names)
     sizes = abs(direction[:, 0]) * np.linalg.norm(problem.whitening.factor, axis=0)
-    leading = [j for j in np.argsort(-sizes)[:4] if j and sizes[j] > NAMED_SHARE * sizes.max()]
-    if not leading:
-        return f"the {problem.loss.name} cost has no minimum: every y is the same"
-    return (
-        f"the {problem.loss.name} cost has no minimum: the data is separable by "
-        f"{', '.join(repr(names[j]) for j in leading)}, so θ would grow for ever. Add a penalty "
-        "such as l2=1e-4"
-    )
+    return separation.explained(problem.loss, names, sizes)

@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Array, Floats, namespace
+from gdjax.arrays import EPS, TINY, Array, Floats, namespace
 from gdjax.data.block import Block
 from gdjax.design.design import Design, combine
 from gdjax.linalg.double_double import MAX_SLICES, Precise, concatenate, dot, rounded, widened
+from gdjax.linalg.factors import cholesky
 from gdjax.solvers.coordinates import Coefficients
 from gdjax.solvers.error_bounds import ErrorBounds, Errors
-from gdjax.solvers.gram import row_squares
-from gdjax.solvers.problem import Minimum, Problem, Statistics
+from gdjax.solvers.gram import Gram, row_squares
+from gdjax.solvers.pilot import Pilot
+from gdjax.solvers.problem import Minimum, Problem
+from gdjax.solvers.statistics import Counts, Statistics, of_squares
 from gdjax.solvers.table import Table
 
 MAX_REFINEMENTS = 8
 SURELY_ZERO = 1e-10  # a θ within its error of 0 is called 0, if that error is relatively this small
-TINY = 1e-300  # in place of a divisor of 0
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,8 @@ class LeastSquares:
         explained = np.square(self.best[1 - design.first :]).sum(axis=0)
         missed, total = np.square(at.z - self.best).sum(axis=0), explained + self.residual
         r2 = np.where(total > 0, (explained - missed) / total, missed == 0)
-        square, scale = self.mean_square(at.z) * gram.weight, design.targets.scale
-        log_variance = np.log(2 * math.pi * square / gram.rows) + 2 * np.log(scale)
-        log_likelihood = (gram.log_weight - gram.rows * (log_variance + 1)) / 2
-        return Statistics(
-            self.cost(at), r2, log_likelihood, square * design.weight_scale * scale * scale
-        )
+        counts = Counts(gram.rows, gram.weight, gram.log_weight)
+        return of_squares(self.cost(at), r2, self.mean_square(at.z), design, counts)
 
     def as_rows(self) -> tuple[Floats, Floats]:
         """X (p + 1, p) and y (p + 1, k) in the user's units, with the cost of the real rows."""
@@ -90,15 +88,11 @@ def least_squares(problem: Problem, theta0: Floats | None = None) -> LeastSquare
     beta0 = design.beta(tau0)
     start = Coefficients(whitening.factor @ beta0, beta0, tau0)
 
-    # Whitened, the compressed table's columns are those of the identity.
-    targets = rounded(dot(whitening.whitener.T, gram.cross, whitening.slices))
-    (rough, point), _ = Table.unpenalised(identity, targets, start.z).descend()
-    z = point.z * (gram.targets > 0)  # a constant y leaves nothing for rounding to be small beside
-    beta = dot(whitening.whitener, z, whitening.slices)
-    end = Coefficients(z, beta, design.tau(beta))
-    iterates = [start, end._replace(z=rough.z), end]
-    residual = np.maximum(gram.targets - np.square(z).sum(axis=0), 0)
-    errors = bounds.of_gram(end)
+    if gram.pilot and gram.piloted and whitening.rank == len(gram.square) - design.first:
+        steps, residual, errors = _from_pilot(gram.pilot, gram.piloted, bounds)
+    else:
+        steps, residual, errors = _on_table(start, bounds)
+    iterates, end = [start, *steps], steps[-1]
 
     fewest = 0
     for _ in range(MAX_REFINEMENTS):
@@ -124,7 +118,40 @@ def least_squares(problem: Problem, theta0: Floats | None = None) -> LeastSquare
     zero = (abs(end.tau) <= errors.tau) & (relative < SURELY_ZERO)
     iterates[-1] = end._replace(tau=np.where(zero, 0, end.tau))
     residual = residual * (residual > errors.residual)
-    return LeastSquares(problem, iterates, residual, float(relative.max()))
+    error = np.minimum(relative, errors.tau / bounds.blur(residual).clip(TINY)).max()
+    return LeastSquares(problem, iterates, residual, float(error))
+
+
+def _on_table(
+    start: Coefficients, bounds: ErrorBounds
+) -> tuple[list[Coefficients], Floats, Errors]:
+    """The steps, the mean squared residual after them, and the errors of both."""
+    gram, whitening = bounds.gram, bounds.whitening
+    # Whitened, the compressed table's columns are those of the identity.
+    targets = rounded(dot(whitening.whitener.T, gram.cross, whitening.slices))
+    (rough, point), _ = Table.unpenalised(np.eye(whitening.rank), targets, start.z).descend()
+    z = point.z * (gram.targets > 0)  # a constant y leaves nothing for rounding to be small beside
+    beta = dot(whitening.whitener, z, whitening.slices)
+    end = Coefficients(z, beta, gram.design.tau(beta))
+    residual = np.maximum(gram.targets - np.square(z).sum(axis=0), 0)
+    return [end._replace(z=rough.z), end], residual, bounds.of_gram(end)
+
+
+def _from_pilot(
+    pilot: Pilot, piloted: Gram, bounds: ErrorBounds
+) -> tuple[list[Coefficients], Floats, Errors]:
+    """The same, by a step from the pilot's fit on the table of what it left."""
+    design, used = piloted.design, slice(piloted.design.first, None)
+    _, whitener, slack, sizes = cholesky(piloted.square[used, used], EPS)
+    targets = whitener.T @ piloted.cross[used]
+    step = Table.unpenalised(np.eye(len(targets)), targets).descend()[0][-1].z
+    move: Precise = np.vstack([np.zeros((design.first, step.shape[1])), whitener @ step])
+    beta = widened(pilot.beta) + (move if pilot.whitener is None else dot(pilot.whitener, move, 1))
+    z = rounded(dot(bounds.whitening.factor, beta, int(pilot.whitener is not None)))
+    residual = np.maximum(piloted.targets - np.square(step).sum(axis=0), 0)
+    slack = (slack + EPS * piloted.drift) * np.square(sizes[:, None] * whitener).sum()
+    errors = bounds.of_pilot(pilot, residual, step, slack)
+    return [Coefficients(z, beta, design.tau(beta))], residual, errors
 
 
 class ResidualSums(NamedTuple):

@@ -13,19 +13,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.arrays import EPS, Array, Floats, matmul
+from gdjax.arrays import EPS, TINY, Array, Floats, matmul
 from gdjax.core.arguments import Schedule
-from gdjax.core.descent import STEP_LIMIT, Descent, run
+from gdjax.core.descent import STEP_LIMIT, run
 from gdjax.core.losses import Loss
 from gdjax.core.objective import Penalty, cost, objective
+from gdjax.core.sparse import Entries
 from gdjax.data.block import Block, joined
+from gdjax.data.compact import densely
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import float64_on
 from gdjax.design.scaling import first_fault, survey_all
 from gdjax.errors import DataError, DivergenceError
 from gdjax.solvers.any_loss import any_loss_minimum
-from gdjax.solvers.least_squares import TINY, LeastSquares, least_squares
-from gdjax.solvers.problem import CONVERGED, Minimum, Problem, Specification
+from gdjax.solvers.least_squares import LeastSquares, least_squares
+from gdjax.solvers.problem import CONVERGED, History, Minimum, Problem, Specification
 
 MAX_CELLS = 2**29
 ARRIVED = 1e-9  # the relative distance from the minimiser at which a run stops by itself
@@ -95,7 +97,8 @@ class Shared(NamedTuple):
 
 @lru_cache(maxsize=32)
 def _objective(loss: Loss, proximal: bool) -> Callable[..., jax.Array]:
-    def value(theta: jax.Array, X: Array, y: Array, w: Array | None, shared: Shared) -> jax.Array:
+    def value(theta: jax.Array, X: Any, y: Array, w: Array | None, shared: Shared) -> jax.Array:
+        X = X.as_bcoo(len(y), len(theta)) if isinstance(X, Entries) else X
         return objective(cost(theta, X, y, w, loss), shared.penalty, theta, proximal)
 
     return value
@@ -140,6 +143,9 @@ class PlainDescent:
         """X, y and the weights: the compressed table, or else every row."""
         if self.compressed:
             return *self.least_squares.as_rows(), None
+        return self.dense_rows()
+
+    def dense_rows(self) -> tuple[Array, Array, Array | None]:
         dataset, (terms, intercept, loss, *_) = self.dataset, self.specification
         check_size(dataset.rows_at_hand * terms.count)
 
@@ -147,8 +153,11 @@ class PlainDescent:
             if first_fault(block, dataset.source, loss):
                 return None
             block = block if block.weights is None else block.take(block.weights != 0)
-            columns, X = block.X.T.astype(float), np.ones((len(block.X), terms.count))
-            X[:, 1:] = terms.evaluate(columns, columns).T
+            columns, X = (
+                np.asarray(densely(block.X), float).T,
+                np.empty((len(block.X), terms.count)),
+            )
+            X[:, 0], X[:, 1:] = 1, terms.evaluate(columns, columns).T
             weights = None if block.weights is None else block.weights.astype(float)
             return Block(X if intercept else X[:, 1:], block.y.astype(float), weights)
 
@@ -172,8 +181,8 @@ class PlainDescent:
 
     @property
     def start(self) -> Floats:
-        X, y, _ = self.data
-        return np.zeros((X.shape[1], y.shape[1])) if self.theta0 is None else self.theta0
+        shape = len(self.penalty.metric), len(self.dataset.source.targets)
+        return np.zeros(shape) if self.theta0 is None else self.theta0
 
     @property
     def objective(self) -> Callable[..., jax.Array]:
@@ -184,11 +193,16 @@ class PlainDescent:
     def shared(self) -> Shared:
         return Shared(self.penalty, self.goal if self.update.needs_goal else None, self.update.tol)
 
+    @property
+    def rules(self) -> dict[str, Any]:
+        return self.update.rules(self.penalty)
+
     def context(self) -> AbstractContextManager[None]:
         """Float64, on an accelerator only if there are real rows for it to work on."""
         return float64_on(None if self.compressed else next(iter(self.dataset.placement), None))
 
-    def descend(self) -> Descent:
+    def descend(self) -> tuple[Floats, History]:
+        """The last θ, and the way there."""
         update, data, shared = self.update, self.data, self.shared
         with self.context():
             descent = run(
@@ -202,13 +216,15 @@ class PlainDescent:
                 key=update.seed,
                 record_every=update.record_every,
                 shared=(shared,),
-                **update.rules(self.penalty),
+                **self.rules,
             )
         if descent.status == "diverged":
-            raise self._divergence(f"diverged by step {descent.steps}")
+            raise self.divergence(f"diverged by step {descent.steps}")
         if self.compressed and update.plain_rate and update.plain_rate >= self.stable_rate:
-            raise self._divergence("is diverging")
-        return descent
+            raise self.divergence("is diverging")
+        parts = descent.theta, descent.costs, descent.path, descent.path_costs
+        theta, *history = jax.tree.map(np.array, parts)
+        return theta, History(*history)
 
     # The rest is diagnosis.
 
@@ -260,7 +276,7 @@ class PlainDescent:
         """2/L. For the squared loss, full-batch descent converges just when α is below it."""
         return np.nan if self.minimum.separation else float(np.divide(2, self.curvatures[1]))
 
-    def _divergence(self, what: str) -> DivergenceError:
+    def divergence(self, what: str) -> DivergenceError:
         rate = self.update.plain_rate
         if rate is None:
             return DivergenceError(f"descent {what}: give the optimizer or schedule a smaller rate")

@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Floats
+from gdjax.arrays import TINY, Array, Bools, Floats
 from gdjax.core.losses import Loss
 from gdjax.core.objective import Penalty
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design
 from gdjax.design.terms import Terms
+from gdjax.linalg.double_double import Precise, rounded, slices_for
 from gdjax.solvers.coordinates import Coefficients, Coordinates
 from gdjax.solvers.gram import Gram, compress
+from gdjax.solvers.statistics import Counts, Statistics, share_explained
 from gdjax.solvers.whiten import Whitening, whiten
 
 CONVERGED = 1e-6  # the relative distance from the minimiser that `Fit.converged` claims
+PREDICTION_ERROR = 1e-11  # the relative error that `predict` aims for
 
 
 class Specification(NamedTuple):
@@ -38,6 +41,9 @@ class Specification(NamedTuple):
                 gram = compress(dataset, self.terms, True)
             spreads = gram.spreads[:, None]
             metric = np.where(spreads > 0, spreads / gram.design.units, metric)
+        return self.penalty_with(metric)
+
+    def penalty_with(self, metric: Floats) -> Penalty:
         return Penalty(self.l2 or None, self.l1 or None, metric)
 
 
@@ -51,7 +57,8 @@ class Problem:
 
     @staticmethod
     def of(dataset: Dataset, specification: Specification) -> "Problem":
-        gram = compress(dataset, specification.terms, specification.intercept, specification.loss)
+        terms, intercept, loss, l2, l1, _ = specification
+        gram = compress(dataset, terms, intercept, loss, piloted=loss.quadratic and not (l2 or l1))
         penalty = specification.penalty(dataset, gram)
         penalty = penalty._replace(metric=penalty.metric * gram.design.units)
         whitening = whiten(dataset, gram, penalty.applies)
@@ -90,14 +97,58 @@ class LossSums(NamedTuple):
     curvature_squared: Any = 0.0
     curvature_change: Any = 0.0  # its distance from the curvature that y = h would have
 
+    def variance(self, loss: Loss, scale: Array, rank: int) -> float:
+        """Times the inverse Hessian, the classical covariance.
 
-class Statistics(NamedTuple):
-    """How well a model fits its rows. Arrays are (k,), and NaN where the loss has no such thing."""
+        A loss that is not a likelihood has its scale estimated, as σ² is for the squared loss.
+        """
+        if loss.likelihood:
+            return float(1 / (self.weight * scale))
+        return float(self.score_squared / self.curvature / max(1, self.rows - rank))
 
-    cost: float
-    r2: Floats
-    log_likelihood: Floats
-    deviance: Floats  # for the squared loss, Σwr²
+    def statistics(self, cost: float, missed: float, excess: float, scale: Array) -> Statistics:
+        """At a point with these `missed_squared` and `excess`, for weights of this scale."""
+        total = self.target_squared - self.target**2 / self.weight
+        figures = share_explained(np.array(missed), total), -(excess + self.saturated) * scale
+        return Statistics(cost, *(np.reshape(each, 1) for each in (*figures, 2 * excess * scale)))
+
+
+class Extent(NamedTuple):
+    """How much of the default descent is wanted."""
+
+    steps: int | None
+    record_every: int | None
+
+    def history(self, costs: Floats, path: list[Floats]) -> "History":
+        """Given θ at every `record_every` steps."""
+        if not self.record_every:
+            return History(costs, None, None)
+        return History(costs, np.stack(path), costs[:: self.record_every])
+
+
+class History(NamedTuple):
+    costs: Floats  # J after 0, 1, … steps
+    path: Floats | None  # θ after 0, record_every, … steps
+    path_costs: Floats | None  # J on all the rows at each of those
+
+    @property
+    def steps(self) -> int:
+        return len(self.costs) - 1
+
+
+class Estimate(NamedTuple):
+    """Where a descent ended, and all that is said of it but its standard errors."""
+
+    design: Design
+    beta: Precise  # (p, k)
+    theta: Floats  # (p, k), over the θ in use
+    history: History
+    error: float  # in θ, relative; infinite if it is not known to be the minimum
+    rank: int
+    identified: Bools  # (p,)
+    counts: Counts
+    statistics: Statistics
+    slices: int = 0  # the precision that predictions need
 
 
 @dataclass(frozen=True)
@@ -120,9 +171,29 @@ class Minimum:
     def end(self) -> Coefficients:
         return self.iterates[-1]
 
+    def estimate(self, end: Coefficients, theta: Floats, history: History) -> Estimate:
+        """For a descent on the same problem that ended anywhere."""
+        problem, whitening = self.problem, self.problem.whitening
+        largest_term = abs(rounded(end.beta)).T @ np.linalg.norm(whitening.factor, axis=0)
+        cancelling = (largest_term / np.linalg.norm(end.z, axis=0).clip(TINY)).max()
+        return Estimate(
+            design=problem.design,
+            beta=end.beta,
+            theta=theta,
+            history=history,
+            error=self.error,
+            rank=whitening.rank,
+            identified=whitening.identified,
+            counts=Counts(self.rows, self.weight, problem.gram.log_weight),
+            statistics=self.statistics(end),
+            slices=slices_for(PREDICTION_ERROR / max(1, cancelling)),
+        )
+
     @property
     def observations(self) -> float:
-        """The size of the sample. A likelihood's weights count repeated rows."""
-        if self.problem.loss.likelihood:
-            return float(self.weight * self.problem.design.weight_scale)
-        return float(self.rows)
+        return observations(self.problem.loss, self.problem.design, self.rows, self.weight)
+
+
+def observations(loss: Loss, design: Design, rows: int, weight: float) -> float:
+    """The size of the sample. A likelihood's weights count repeated rows."""
+    return float(weight * design.weight_scale if loss.likelihood else rows)

@@ -50,8 +50,8 @@ def noise(design: Design, norms: A, spacing: float | Floats) -> A:
 
 def noise_of(gram: Gram, columns: Sequence[Column]) -> Floats:
     """With no `columns`, the inputs count as float64."""
-    spacings = np.array([column.eps for column in columns for _ in column.names])
-    return noise(gram.design, gram.norms, spacings if len(spacings) else EPS)
+    spacings = np.repeat([c.eps for c in columns], [c.width for c in columns]) if columns else ()
+    return noise(gram.design, gram.norms, np.asarray(spacings) if len(spacings) else EPS)
 
 
 def independent(

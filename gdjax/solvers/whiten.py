@@ -16,6 +16,7 @@ from gdjax.solvers import rank
 from gdjax.solvers.gram import Gram, root_weights
 
 ROUNDS = 4
+WORST_PILOTED = 1e-3  # a pilot that leaves a greater error was no help in judging the rank
 SMALL_CELLS = 2**17
 
 
@@ -23,14 +24,18 @@ class Accuracy(NamedTuple):
     """The relative errors that a fit aims for."""
 
     theta: float
-    spread: float  # of variances, and of the residual sum of squares
+    of_stderr: float  # or else this share of θ's own standard error
+    variance: float
+    residual: float  # of the residual sum of squares
     negligible: float  # a share of y so small that it needs no digits of its own
 
     @staticmethod
     def of(gram: Gram) -> "Accuracy":
-        """A small table can always afford the last digit."""
-        small = gram.rows * len(gram.square) <= SMALL_CELLS
-        return Accuracy(1e-15, 1e-12, 1e-17) if small else Accuracy(1e-10, 1e-10, 1e-10)
+        return SMALL_TABLE if gram.rows * len(gram.square) <= SMALL_CELLS else LARGE_TABLE
+
+
+SMALL_TABLE = Accuracy(1e-15, 0, 1e-12, 1e-12, 1e-17)  # it can always afford the last digit
+LARGE_TABLE = Accuracy(1e-10, 1e-8, 1e-7, 1e-10, 1e-10)
 
 
 @dataclass(frozen=True)
@@ -73,35 +78,64 @@ def whiten(dataset: Dataset, gram: Gram, penalised: bool) -> Whitening:
 
     A penalty settles near dependence by itself, so the inputs then count as exact.
     """
-    design, goal = gram.design, Accuracy.of(gram).spread
-    used, p = slice(design.first, None), len(gram.square)
+    design, accuracy = gram.design, Accuracy.of(gram)
+    goal = accuracy.residual if penalised else accuracy.variance  # a penalty is solved on R alone
+    used = slice(design.first, None)
     noise = rank.noise_of(gram, () if penalised else dataset.source.columns)
 
-    factor, whitener, slack, sizes = cholesky(gram.square[used, used], gram.roundoff)
-    padding = np.zeros((design.first, len(factor)))
-    found = Whitening(
-        np.vstack([padding, whitener]), np.hstack([padding.T, factor]), np.ones(p, bool)
-    )
-    slack += gram.roundoff * gram.drift
-    error = slack * float(np.square(sizes[:, None] * whitener).sum())
-    before, decided = np.diag(sizes), False
+    by_pilot = _by_pilot(gram)
+    found, error, slack, before = by_pilot or _by_sums(gram)
+    decided = False
     for number in range(ROUNDS):
         # One pass cannot tell dependence from a condition number of 1e8.
-        if not decided and (number or error <= goal):
+        if not decided and (error <= goal or number or by_pilot):
             decided = True
             if least := rank.independent(gram, found.whitener, found.factor, noise, not penalised):
                 found = Whitening(*least)
                 stretch = np.square(before @ rounded(found.whitener)[used]).sum()
                 error = slack * stretch + 4 * EPS * found.cancelling(gram)
-        slices = slices_for(goal / 16 / found.cancelling(gram))
+        # The rank is judged at the rounding of the inputs, so its pass must round far less.
+        slices = slices_for((goal if decided else accuracy.residual) / 16 / found.cancelling(gram))
         if error <= goal or number == ROUNDS - 1:
             break
         square = dataset.exact.reduce(whitened_square, design, found.whitener, slices=slices)
-        factor, whitener, slack, sizes = cholesky(np.asarray(square) / gram.weight, EPS)
-        before = sizes[:, None] * found.factor[:, used]
-        found = Whitening(
-            dot(found.whitener, whitener, slices), factor @ found.factor, found.identified
-        )
-        stretch = np.square(sizes[:, None] * whitener).sum()
-        error = slack * stretch + roundoff(slices) * found.cancelling(gram)
+        found, error, slack, before = _again(gram, found, np.asarray(square) / gram.weight, slices)
     return replace(found, error=error, slices=slices)
+
+
+class _Round(NamedTuple):
+    whitening: Whitening
+    error: float
+    slack: float  # of the matrix that was factored, relative to its diagonal
+    before: Floats  # from β to that matrix's scaled columns
+
+
+def _by_sums(gram: Gram) -> _Round:
+    first = gram.design.first
+    factor, whitener, slack, sizes = cholesky(gram.square[first:, first:], gram.roundoff)
+    padding, identified = np.zeros((first, len(factor))), np.ones(len(gram.square), bool)
+    found = Whitening(np.vstack([padding, whitener]), np.hstack([padding.T, factor]), identified)
+    slack += gram.roundoff * gram.drift
+    error = slack * float(np.square(sizes[:, None] * whitener).sum())
+    return _Round(found, error, slack, np.diag(sizes))
+
+
+def _by_pilot(gram: Gram) -> _Round | None:
+    """If the pass whitened its rows, and no column was lost in the rounding of that."""
+    pilot, used = gram.pilot, slice(gram.design.first, None)
+    if not (pilot and gram.piloted) or pilot.whitener is None:
+        return None
+    start = Whitening(pilot.whitener[:, used], pilot.factor[used], np.ones(len(gram.square), bool))
+    found = _again(gram, start, gram.piloted.square[used, used], 1, gram.drift)
+    error = found.error + EPS * found.whitening.cancelling(gram)
+    return found._replace(error=error) if error <= WORST_PILOTED else None
+
+
+def _again(gram: Gram, last: Whitening, square: Floats, slices: int, drift: float = 0) -> _Round:
+    """A better whitening, from the means of the products of whitened rows."""
+    factor, whitener, slack, sizes = cholesky(square, EPS)
+    found = Whitening(dot(last.whitener, whitener, slices), factor @ last.factor, last.identified)
+    slack += EPS * drift
+    stretch = np.square(sizes[:, None] * whitener).sum()
+    error = slack * stretch + roundoff(slices) * found.cancelling(gram)
+    return _Round(found, error, slack, sizes[:, None] * last.factor[:, gram.design.first :])

@@ -17,6 +17,7 @@ from gdjax.core.objective import Penalty, objective
 from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
 from gdjax.design.design import Design
 from gdjax.solvers.least_squares import MAX_REFINEMENTS
+from gdjax.solvers.plain_descent import ROUNDINGS, Goal, arrived_within
 from gdjax.solvers.traced.rows import Rows, Whitener
 from gdjax.solvers.traced.whiten import Whitening, whiten
 
@@ -74,6 +75,47 @@ class Coordinates(NamedTuple):
         whitener, metric = self.theta(whitening.whitener), self.penalty.metric
         metric = jnp.pad(metric, [(len(whitener) - len(metric), 0), (0, 0)])
         return Preconditioner(whitener, None), self.penalty._replace(metric=metric)
+
+
+class Minimiser(NamedTuple):
+    """Where the default descent ended, on dense or on sparse rows."""
+
+    at: Callable[[Array], tuple[Array, Array]]  # τ and β, with derivatives if this flag is set
+    goal: Callable[[], Goal]
+    mean_loss: Array
+    steps: Array
+    status: Array
+
+
+def minimiser(
+    rows: Rows, penalty: Penalty, beta0: Array | None, steps: int | None, tol: Array | float | None
+) -> Minimiser:
+    result, coordinates = (
+        minimise(rows, penalty, beta0, steps, tol),
+        Coordinates(rows.design, penalty),
+    )
+
+    def at(converged: Array) -> tuple[Array, Array]:
+        theta = at_minimum(rows, penalty, result, converged)
+        return coordinates.tau(theta), coordinates.beta(theta)
+
+    def goal() -> Goal:
+        theta = rows.design.theta(coordinates.tau(result.point.theta))
+        return _goal_at(theta, rows, result.whitening)
+
+    return Minimiser(at, goal, result.mean_loss, result.steps, result.status)
+
+
+def _goal_at(theta: Array, rows: Rows, whitening: Whitening) -> Goal:
+    """The gauge ignores dependent directions, since any minimiser will do."""
+    design, used = rows.design, slice(rows.design.first, None)
+    factor = (matmul(whitening.factor, design.reshift) / design.units.T)[:, used]
+    axes = (matmul(design.unshift, whitening.whitener) * design.units)[used]
+    sizes = jnp.linalg.norm(factor, axis=0)[:, None]
+    y = jnp.linalg.norm(whitening.gradient, axis=0) if rows.loss.quadratic else 1
+    floor = ROUNDINGS * jnp.finfo(theta.dtype).eps / arrived_within(theta) * y
+    size = jnp.maximum(abs(sizes * theta).max(axis=0), floor).clip(jnp.finfo(theta.dtype).tiny)
+    return Goal(theta, sizes * matmul(axes, factor), size)
 
 
 def minimise(

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag
 from jax.typing import DTypeLike
 
-from gdjax.arrays import Tree, matmul
+from gdjax.arrays import STATIC, Tree, matmul
 from gdjax.core.losses import Loss, squared
 from gdjax.core.matrices import diagonal
 from gdjax.core.newton import QuadraticModel
@@ -20,7 +20,7 @@ from gdjax.core.objective import total_loss
 from gdjax.core.solver import any_in_batch
 from gdjax.data.block import Block
 from gdjax.data.sums import Sums
-from gdjax.design.design import STATIC, Design, Shift
+from gdjax.design.design import Design, Shift
 from gdjax.linalg.double_double import power_of_two
 from gdjax.solvers.problem import Specification
 from gdjax.solvers.traced.sums import sum_rows
@@ -93,9 +93,7 @@ class Rows:
         return self._mean(_squares, whitener)
 
     def any_y(self, test: Callable[[Array], Array]) -> Array:
-        """Whether the y of any row that counts passes a test. This reads only y and the weights."""
-        passes = test(jnp.asarray(self.block.y[:, 0], self.centre.dtype))
-        return jnp.any(passes if self.block.weights is None else passes & (self.block.weights != 0))
+        return has_y(jnp.asarray(self.block.y, self.centre.dtype), self.block.weights, test)
 
     def metric(self, standardize: bool) -> Array:
         """The penalty's weights on τ, (p, 1)."""
@@ -109,6 +107,11 @@ class Rows:
         sizes = matmul(jnp.sqrt(diagonal(lax.stop_gradient(gram)))[1:], abs(reshift[1:]))
         real = (variances > SPREAD_ROUNDING * jnp.finfo(gram.dtype).eps * sizes**2) & (sizes > 0)
         return jnp.where(real, jnp.sqrt(jnp.where(real, variances, 1)), metric[:, 0])[:, None]
+
+
+def has_y(y: Array, weights: Tree, test: Callable[[Array], Array]) -> Array:
+    """Whether the y of any row that counts passes a test."""
+    return jnp.any(test(y[:, 0]) if weights is None else test(y[:, 0]) & (weights != 0))
 
 
 @jax.custom_jvp

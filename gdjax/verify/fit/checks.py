@@ -1,6 +1,7 @@
 """`Fit.verify`: a fit against the oracle, on the user's rows and where they lie."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ import numpy as np
 from gdjax.arrays import EPS, Array, Floats, namespace
 from gdjax.core.losses import Loss
 from gdjax.core.objective import cost
+from gdjax.core.sparse import Entries
 from gdjax.data.block import Block
+from gdjax.data.compact import densely
 from gdjax.data.dataset import BLOCK_CELLS, HEIGHTS, Dataset
 from gdjax.data.devices import float64_on
 from gdjax.data.hosts import together
@@ -19,11 +22,12 @@ from gdjax.design.terms import Terms
 from gdjax.linalg.double_double import rounded
 from gdjax.model.inputs import width_of
 from gdjax.model.result import Fit
+from gdjax.solvers.large.choice import is_large
 from gdjax.solvers.least_squares import LeastSquares, least_squares
 from gdjax.solvers.problem import CONVERGED, Problem, Specification
 from gdjax.verify.audit import Audit, Check, Reference
 from gdjax.verify.fit.minimum import minimum
-from gdjax.verify.fit.oracle import Evaluation, Oracle, total
+from gdjax.verify.fit.oracle import Evaluation, Oracle, sparse_survey, stays_sparse, total
 from gdjax.verify.gradient.check import check_gradient
 
 SLACK = 1e-9  # the relative error allowed to the default least-squares fit, which aims for 1e-10
@@ -53,18 +57,22 @@ def audit(fit: Fit, dataset: Dataset) -> Audit:
     dataset.sample(1)  # refuses a source with no rows
     # Short blocks keep the bound on the oracle's sums small.
     host = replace(dataset, width=max(dataset.width, BLOCK_CELLS // HEIGHTS[0]), devices=[])
-    oracle = Oracle(fit, host, survey_all(host, fit.model.loss))
+    if sparse := stays_sparse(fit, dataset.sample(1)):
+        host = replace(host, width=BLOCK_CELLS // HEIGHTS[0], output=len(fit.theta))
+    oracle = Oracle(
+        fit, host, sparse_survey(host, fit) if sparse else survey_all(host, fit.model.loss)
+    )
     if not np.isfinite(fit.theta).all():
         return Audit("the fit", (Check("theta", "", "wrong", note="it is not finite"),))
     theta = oracle.scaled(fit.theta)
     here = oracle.at(theta, minimise=True)
     away = oracle.at(theta + _nudge(oracle), minimise=False)
 
-    checks = [_gradient(dataset, away)]
+    checks = [_gradient(dataset, away, sparse)]
     predictions = _predictions(oracle, theta)
     # Judge θ strictly if it is the default solver's answer, or if `predict` uses another θ.
     strict = predictions.verdict == "wrong"
-    if fit.loss == "squared":
+    if fit.loss == "squared" and not is_large(dataset, fit.model.design.terms) and not sparse:
         design, loss = fit.model.design, fit.model.loss
         wanted = Specification(design.terms, fit.intercept, loss, fit.l2, fit.l1, fit.standardize)
         again = least_squares(Problem.of(dataset, wanted))
@@ -86,7 +94,7 @@ def audit(fit: Fit, dataset: Dataset) -> Audit:
 
 def _nudge(oracle: Oracle) -> Floats:
     """A move that takes θ clear of the optimum, where a gradient is only noise."""
-    loss, p = oracle.fit.model.loss, len(oracle.monomials)
+    loss, p = oracle.fit.model.loss, len(oracle.centre)
     spread = (oracle.survey.spread / oracle.scales)[oracle.inputs :]
     size = 1.0 if loss.likelihood else loss.delta or np.where(spread > 0, spread, 1)
     return np.random.default_rng(0).uniform(0.5, 1, (p, len(spread))) * size / p
@@ -101,9 +109,9 @@ def _autodiff(
     block: Block, theta: Array, scales: Array, weight: Array, *, terms: Terms, loss: Loss
 ) -> tuple[Any, ...]:
     """Σw·J′(θ) and Σw, by `jax.grad` of the cost."""
-    xp = namespace(block.X)  # NumPy scales the rows on the host, and keeps their subnormals
+    xp = namespace(block.y)  # NumPy scales the rows on the host, and keeps their subnormals
     w = xp.ones(len(block.X)) if block.weights is None else block.weights.astype(float) / weight
-    values = xp.concatenate([block.X.astype(float), block.y.astype(float)], axis=1)
+    values = xp.concatenate([densely(block.X).astype(float), block.y.astype(float)], axis=1)
     # A row of zero weight may hold anything, so the heaviest row stands in for it.
     values = xp.where(w[:, None] != 0, values, values[w.argmax()][None]) / scales[None]
     x, y = xp.split(values, [block.X.shape[1]], axis=1)
@@ -114,17 +122,40 @@ def _autodiff(
     return xp.where(w.sum() > 0, gradient.reshape(theta.shape) * w.sum(), 0), w.sum()
 
 
-def _gradient(dataset: Dataset, away: Evaluation) -> Check:
+def _sparse_autodiff(block: Block, away: Evaluation) -> tuple[Any, ...]:
+    """The same on the host, with the oracle's terms as a sparse matrix."""
+    _, A, y, w = away.oracle.rows(block)
+    if not len(w):
+        return 0 * away.theta, 0.0
+    entries, one = A.tocoo(), (slice(None), 0) if y.shape[1] == 1 else ...
+    # Few shapes are compiled, since entries are added up to a power of two.
+    parts = entries.data, np.column_stack(entries.coords)
+    extra = [(0, 2 ** entries.nnz.bit_length() - entries.nnz), (0, 0)]
+    padded = Entries(*(np.pad(part, extra[: part.ndim]) for part in parts))
+    with float64_on():
+        X, loss = padded.as_bcoo(*A.shape), away.oracle.fit.model.loss
+        gradient = np.asarray(_cost_gradient(away.theta[one], X, y[one], w, loss))
+    return gradient.reshape(away.theta.shape) * w.sum(), w.sum()
+
+
+_cost_gradient = jax.jit(jax.grad(cost), static_argnums=4)
+
+
+def _gradient(dataset: Dataset, away: Evaluation, sparse: bool) -> Check:
     oracle, means, model = away.oracle, away.means, away.oracle.fit.model
     if model.loss.name == "custom":
         return _custom_gradient(away)
-    if min(oracle.scales.min(), oracle.survey.weight) < TINY:
+    if sparse or min(oracle.scales.min(), oracle.survey.weight) < TINY:
         dataset = replace(dataset, devices=[])
     elif not dataset.placement:
         with float64_on():
             dataset = replace(dataset, devices=list(jnp.zeros(()).devices()))
     arguments = away.theta, oracle.scales, np.float64(oracle.survey.weight)
-    found, weight = dataset.reduce(_autodiff, *arguments, terms=model.design.terms, loss=model.loss)
+    if sparse:
+        found, weight = total(oracle.dataset, partial(_sparse_autodiff, away=away))
+    else:
+        terms = model.design.terms
+        found, weight = dataset.reduce(_autodiff, *arguments, terms=terms, loss=model.loss)
     error = away.gradient_error + np.sqrt(np.outer(means.diagonal, means.h_error))
     size = np.maximum(means.gradient_size, away.norms * np.sqrt(means.cost_size))
     formula = Reference("hand-derived formula", means.gradient, error, size)
@@ -142,6 +173,8 @@ def _custom_gradient(away: Evaluation) -> Check:
     _, X, y, w = oracle.rows(oracle.dataset.sample(CUSTOM_ROWS))
     loss = oracle.fit.model.loss
     with float64_on():
+        if not isinstance(X, np.ndarray):
+            X = Entries(X.tocoo().data, np.column_stack(X.tocoo().coords)).as_bcoo(*X.shape)
         found = check_gradient(lambda theta: cost(theta, X, y[:, 0], w, loss), away.theta[:, 0])
     worst = found.worst
     check = Reference(against, worst.differences, worst.tolerance).judge("gradient", worst.gradient)
@@ -186,11 +219,12 @@ def _predictions(oracle: Oracle, theta: Floats) -> Check:
 
     def sums(block: Block) -> tuple[Any, ...]:
         block, A, y, w = oracle.rows(block)
-        terms, h = model.design.expand(block.X, model.slices > 0), A @ theta
-        size = (abs(rounded(terms)).T @ beta[1:] + beta[0]) * targets.scale + abs(targets.centre)
+        h, matrix = A @ theta, model.design.matrix(block.X)
+        unsigned = jax.tree.map(abs, matrix)
+        size = unsigned.matvec(matrix.placed(beta)).T * targets.scale + abs(targets.centre)
         own = (len(beta) + model.design.terms.degree) * (EPS * size + underflow) / scale
         own += abs(A) @ oracle.scaled(np.full_like(theta, underflow))
-        parts = model.linear(terms) / scale - h, oracle.rounding_of_h(A, theta), own, h, y
+        parts = model.linear(block.X) / scale - h, oracle.rounding_of_h(A, theta), own, h, y
         return tuple(w @ part**2 for part in parts)
 
     gap, error, slack, size, fallback = np.sqrt(total(oracle.dataset, sums))
@@ -205,7 +239,8 @@ def _theta(here: Evaluation, strict: bool) -> Check:
     largest = np.maximum(abs(here.norms * best).max(axis=0), SMALLEST_TERM * y)
     size = largest / np.where(here.norms > 0, here.norms, 1)
     plain = fit.loss == "squared" and not fit.l1
-    oracle = Reference("normal equation" if plain else "Newton step", best, error, size)
+    name = "normal equation" if plain else "Newton step"
+    oracle = Reference(name if here.oracle.has_hessian else "each θ's own step", best, error, size)
     slack = SLACK * (abs(best) + SLACK * size) if strict else CONVERGED * size
     check = oracle.judge("theta", here.theta, slack, _places(fit))
     if check.verdict == "wrong" and not fit.converged:

@@ -13,9 +13,24 @@ from gdjax.verify.oracles import MOST_FEEDBACK
 
 def minimum(at: Evaluation) -> tuple[Floats, Floats]:
     """The minimiser and a bound on its error, each (p, k). The bound may be infinite."""
-    solved = [_step(at, target, theta) for target, theta in enumerate(at.theta.T)]
+    step_of = _step if at.oracle.has_hessian else _steps_alone
+    solved = [step_of(at, target, theta) for target, theta in enumerate(at.theta.T)]
     step, error = np.moveaxis(np.array(solved), 0, -1)
     return at.theta - step, error + 2 * np.spacing(abs(at.theta))
+
+
+def _steps_alone(at: Evaluation, target: int, theta: Floats) -> tuple[Floats, Floats]:
+    """With too many terms for a Hessian: how far each θ would move, were the others held."""
+    l2, l1, doubt = (part[:, min(target, part.shape[1] - 1)] for part in at.penalty)
+    gradient = at.means.gradient[:, target] + l2 * theta + l1 * np.sign(theta)
+    excess = gradient - np.where(theta == 0, gradient.clip(-l1, l1), 0)
+    # A row that has no curvature at θ, as in Huber's tails, has it once it is fitted.
+    curvature = np.maximum(
+        at.means.diagonal, at.means.square * bool(at.oracle.fit.model.loss.delta)
+    )
+    curvature = np.where(curvature + l2 > 0, curvature + l2, 1)
+    error = at.gradient_error[:, target] + doubt * (l2 * abs(theta) + l1)
+    return excess / curvature, (error + np.sqrt(at.means.h_error[target] * curvature)) / curvature
 
 
 def _step(at: Evaluation, target: int, theta: Floats) -> tuple[Floats, Floats]:

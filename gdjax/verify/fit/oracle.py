@@ -4,6 +4,7 @@ The columns are raw powers, and the arithmetic is NumPy's float64. Nothing here 
 fit's basis, compressed table or extended precision.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -13,13 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import EPS, Floats, matmul
+from gdjax.arrays import EPS, Floats
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
+from gdjax.data.compact import Compact, SciPyMatrix, Sparse, densely
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import float64_on
 from gdjax.data.sums import add
-from gdjax.design.scaling import Survey
+from gdjax.design.scaling import Survey, check_rows, survey_all
+from gdjax.design.terms import MOST_FACTORED
 from gdjax.model.result import Fit
 
 
@@ -70,8 +73,13 @@ class Oracle:
         self.fit, self.dataset, self.survey = fit, dataset, survey
         terms = fit.model.design.terms
         self.inputs = len(terms.degrees)
-        self.monomials = terms.monomials if fit.intercept else terms.monomials[1:]
-        degrees = np.array(list(map(len, self.monomials)))
+        # Linear terms come first, and there may be millions.
+        self.linear = np.flatnonzero(terms.degrees)
+        self.higher = terms.monomials[1 + len(self.linear) :] if terms.degree > 1 else []
+        degrees = np.array(
+            [0] * fit.intercept + [1] * len(self.linear) + list(map(len, self.higher))
+        )
+        self.has_hessian = terms.count - 1 <= MOST_FACTORED
         # A power of two above each input, and then above each target.
         self.scales: Floats = np.ldexp(1.0, np.frexp(abs(survey.mean) + survey.reach)[1])
         if fit.loss != "squared":
@@ -89,29 +97,45 @@ class Oracle:
 
     def terms(self, X: Floats) -> Floats:
         """The terms (b, p) of b rows of inputs (b, n)."""
-        columns, terms = np.ascontiguousarray(X.T), np.ones((len(self.monomials), len(X)))
-        for term, monomial in zip(terms, self.monomials, strict=True):
+        columns = np.ascontiguousarray(X.T)
+        products = np.ones((len(self.higher), len(X)))
+        for term, monomial in zip(products, self.higher, strict=True):
             for column in monomial:
                 term *= columns[column]
-        return terms.T
+        return np.concatenate(
+            [np.ones((int(self.fit.intercept), len(X))), columns[self.linear], products]
+        ).T
+
+    def sparse_terms(self, X: Compact) -> SciPyMatrix:
+        """The same for compact inputs, which it also scales."""
+        from scipy import sparse
+
+        inputs = as_sparse(X).multiply(1 / self.scales[None, : self.inputs]).tocsc()
+        factors = ([inputs[:, [column]] for column in monomial] for monomial in self.higher)
+        ones = sparse.csc_array(np.ones((len(X), int(self.fit.intercept))))
+        products = (reduce(operator.mul, each) for each in factors)
+        return sparse.hstack([ones, inputs[:, self.linear], *products], format="csr")
 
     def scaled(self, theta: Floats) -> Floats:
         """θ for the scaled columns, (p, k)."""
         return theta.reshape(len(theta), -1) / self.target_scales * self.term_scales
 
-    def rows(self, block: Block) -> tuple[Block, Floats, Floats, Floats]:
+    def rows(self, block: Block) -> tuple[Block, Any, Floats, Floats]:
         """The rows that count, and their scaled terms, targets and weights."""
         weights = np.ones(len(block.X)) if block.weights is None else block.weights
         if not weights.all():
             block, weights = block.take(weights != 0), weights[weights != 0]
-        terms = self.terms(np.asarray(block.X, float) / self.scales[: self.inputs])
+        if stays_sparse(self.fit, block):
+            terms = self.sparse_terms(block.X)
+        else:
+            terms = self.terms(np.asarray(densely(block.X), float) / self.scales[: self.inputs])
         shares = np.asarray(weights, float) / self.survey.weight
         return block, terms, np.asarray(block.y, float) / self.target_scales, shares
 
     def rounding_of_h(self, terms: Floats, theta: Floats) -> Floats:
         """A bound on the rounding error of h = terms @ θ."""
         errors = (self.noise[:, None] + (len(theta) + 4) * EPS / 2) * abs(theta)
-        return matmul(abs(terms), errors)
+        return np.asarray(abs(terms) @ errors)
 
     def at(self, theta: Floats, *, minimise: bool) -> "Evaluation":
         """One pass. With `minimise`, centre the terms if the model allows, and sum the Hessian."""
@@ -120,7 +144,7 @@ class Oracle:
 
         def sums(block: Block) -> tuple[Any, ...]:
             _, A, y, w = self.rows(block)
-            h, C, moved = A @ theta, A - centre, A - self.centre
+            h, C, moved = A @ theta, _less(A, centre), _less(A, self.centre)
             value, first, second = derivatives(loss, h, y)
             # The loss's own rounding counts as a further error in h.
             own = 1 + abs(h) if loss.likelihood else abs(h - y)
@@ -135,7 +159,7 @@ class Oracle:
                 abs(C.T) @ abs(score),
                 self.noise[:, None] * (abs(A.T) @ abs(score)),
                 abs(curvature) @ h_error**2,
-                (C.T * curvature) @ C if minimise else diagonal,
+                (C.T * curvature) @ C if minimise and self.has_hessian else diagonal,
                 diagonal,
                 w @ moved,
                 w @ moved**2,
@@ -152,8 +176,53 @@ class Oracle:
 
 def total(dataset: Dataset, sums: Callable[[Block], tuple[Any, ...]]) -> tuple[Any, ...]:
     """Add tuples over the blocks of every host, plainly and in NumPy."""
-    mine = reduce(lambda a, b: add(a, b) if a else b, dataset.scan(sums), ())
+    mine: tuple[Any, ...] = reduce(lambda a, b: add(a, b) if a else b, dataset.scan(sums), ())
+    mine = tuple(each.toarray() if hasattr(each, "toarray") else each for each in mine)
     return reduce(add, filter(None, dataset.gather(mine)))
+
+
+def stays_sparse(fit: Fit, block: Block | None) -> bool:
+    """Whether the oracle keeps these rows compact, as the fit did."""
+    compact = block is not None and isinstance(block.X, Compact)
+    return compact and fit.model.design.dense_columns is not None
+
+
+def as_sparse(X: Compact) -> SciPyMatrix:
+    """All the columns of X."""
+    from scipy import sparse
+
+    if isinstance(X, Sparse):
+        return X.as_scipy()
+    rows, categories = np.nonzero(X.codes)
+    columns = np.array(X.starts)[categories] + X.codes[rows, categories] - 1
+    values = np.ones(len(rows)) if X.values is None else X.values[rows, categories]
+    places = sparse.eye_array(X.shape[1], format="csr")[list(X.dense_columns)]
+    return (
+        sparse.csr_array((values, (rows, columns)), X.shape) + sparse.csr_array(X.numbers) @ places
+    )
+
+
+def _less(terms: Any, centre: Floats) -> Any:
+    """Each row less the centre, which is 0 wherever a sparse matrix has few values."""
+    if isinstance(terms, np.ndarray):
+        return terms - centre
+    from scipy import sparse
+
+    return terms - sparse.csr_array(np.ones((terms.shape[0], 1))) @ sparse.csr_array(centre[None])
+
+
+def sparse_survey(dataset: Dataset, fit: Fit) -> Survey:
+    """Of the dense columns and y. The others count as lying within 1 of 0."""
+    design = fit.model.design
+    assert design.dense_columns is not None
+    dense, n = design.dense_columns, len(design.terms.degrees)
+    check_rows(dataset, fit.model.loss)
+    numbers = dataset.changed(lambda blocks: (b._replace(X=b.X.split(dense)[0]) for b in blocks))
+    found = survey_all(numbers, fit.model.loss)
+    figures = np.zeros((3, n + len(fit.targets)))
+    figures[1:] = 0.5
+    figures[:, [*dense, *range(n, figures.shape[1])]] = found[2:]
+    return Survey(found.weight, found.share, *figures)
 
 
 @dataclass(frozen=True)

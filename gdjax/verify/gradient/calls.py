@@ -83,7 +83,7 @@ class Call:
         with jax.enable_x64(self.x64):
             data = jax.tree.map(jnp.asarray, data)
             lowered = jax.jit(many).lower(data, *examples)
-            options = {"xla_backend_optimization_level": 0} if _is_small(lowered) else None
+            options: Any = {"xla_backend_optimization_level": 0} if _is_small(lowered) else None
             program = lowered.compile(options)
         needed = getattr(program.memory_analysis(), "temp_size_in_bytes", 0)
         return lambda *vectors: program(data, *vectors), needed

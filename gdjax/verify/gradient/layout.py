@@ -156,7 +156,7 @@ class Layout:
         """Whether each position holds an imaginary part."""
         owners = self.owners(positions)
         odd: Bools = (positions - self.starts[owners]) % 2 == 1
-        return odd & np.array(self.is_complex)[owners]
+        return np.asarray(odd & np.array(self.is_complex)[owners])
 
     def locate(self, position: int | np.intp) -> Place:
         (leaf,) = self.owners(np.array([position]))

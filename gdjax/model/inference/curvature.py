@@ -6,7 +6,9 @@ row's ψ′ is then replaced by (ψ(h + b) − ψ(h − b)) / 2b, over a window 
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers.evaluate import differentiate
 from gdjax.solvers.gram import root_weights
 from gdjax.solvers.problem import LossSums, Minimum
+
+Found = TypeVar("Found")
 
 STEADY = 1e-6  # the relative change of curvature with y that is put down to rounding
 WINDOW = 2.0  # it holds this times m^⅔ rows, which is Hall and Sheather's rule for a median
@@ -51,26 +55,49 @@ def is_steady(sums: LossSums) -> bool:
     return bool(sums.curvature_change <= STEADY * sums.curvature)
 
 
+class Window(NamedTuple):
+    """The share of the rows that a window should hold."""
+
+    sums: LossSums
+    rows: float  # their effective number
+    drawn: float  # the share that the fit draws to a residual of 0
+    wanted: float
+
+    @staticmethod
+    def of(sums: LossSums, rank: int) -> "Window":
+        rows = sums.weight**2 / sums.weight_squared
+        drawn = rank / max(rows, rank + 1)
+        return Window(
+            sums, rows, drawn, drawn + (1 - drawn) * min(WIDEST, WINDOW * rows ** (-1 / 3))
+        )
+
+    @property
+    def natural(self) -> float:
+        """The share that has curvature with no window."""
+        return curved_share(self.sums.curvature, self.sums.curvature_squared, self.sums.weight)
+
+    def without_drawn(self, curvature: Floats, share: float) -> Floats:
+        """Relative to the mean. For the mean itself, this is Huber's small-sample correction."""
+        rest = (curvature - self.drawn / share) / (1 - self.drawn)
+        return np.asarray(np.maximum(rest, LEAST_KEPT * curvature))
+
+    def search(self, sums_in: Callable[[float | None], Found]) -> Found:
+        """`sums_in(width)` is a pass, whose result has `total` and `squares` as `_Sums` does."""
+        if self.natural >= self.wanted:
+            return sums_in(None)
+        return _search(sums_in, self.sums, self.wanted, self.drawn)
+
+
 def expected_curvature(minimum: Minimum, sums: LossSums) -> Curvature | None:
     """None if the loss does not curve upwards on average, in any window."""
-    rank, rows = minimum.problem.whitening.rank, sums.weight**2 / sums.weight_squared
-    drawn = rank / max(rows, rank + 1)  # the fit draws this share of rows to a residual of 0
-    wanted = drawn + (1 - drawn) * min(WIDEST, WINDOW * rows ** (-1 / 3))
-    share = _curved_share(sums.curvature, sums.curvature_squared, sums.weight)
-
-    def without_drawn(curvature: Floats, share: float) -> Floats:
-        """Relative to the mean. For the mean itself, this is Huber's small-sample correction."""
-        rest: Floats = np.maximum((curvature - drawn / share) / (1 - drawn), LEAST_KEPT * curvature)
-        return rest
-
-    if share >= wanted and share * rows >= PLENTY * rank and minimum.hessian is not None:
+    window = Window.of(sums, rank := minimum.problem.whitening.rank)
+    share, rows, without_drawn = window.natural, window.rows, window.without_drawn
+    if share >= window.wanted and share * rows >= PLENTY * rank and minimum.hessian is not None:
         mean, noise = float(sums.curvature / sums.weight), 0.0
         hessian = minimum.hessian
     else:
-        found = (
-            _in_window(minimum, None) if share >= wanted else _search(minimum, sums, wanted, drawn)
-        )
-        if not (share := _curved_share(found.total, found.squares, sums.weight)):
+        found = window.search(partial(_in_window, minimum))
+        if not (share := curved_share(found.total, found.squares, sums.weight)):
             return None
         mean, hessian = float(found.total / sums.weight), np.asarray(found.hessian / sums.weight)
         centring = np.array([1, -mean]) / found.total
@@ -85,12 +112,12 @@ def expected_curvature(minimum: Minimum, sums: LossSums) -> Curvature | None:
     return Curvature(mean * float(level[0]), vectors * values**kept @ vectors.T)
 
 
-def _curved_share(total: Array, squares: Array, weight: float) -> float:
+def curved_share(total: Array, squares: Array, weight: float) -> float:
     """The share of the rows that hold the curvature, were it equal among them."""
     return float(total**2 / squares / weight) if total > 0 else 0.0
 
 
-def _search(minimum: Minimum, sums: LossSums, share: float, drawn: float) -> _Sums:
+def _search(sums_in: Callable[[float], Found], sums: LossSums, share: float, drawn: float) -> Found:
     """The window over which ψ rises by `share` of its range, so that it holds that many rows."""
     # A drawn row's ψ lies anywhere in the range, so its mean square is a third of the others'.
     goal = share * math.sqrt(sums.score_squared * sums.weight / (1 - 2 * drawn / 3))
@@ -98,14 +125,14 @@ def _search(minimum: Minimum, sums: LossSums, share: float, drawn: float) -> _Su
     narrow, wide, stride, passed_goal = 0.0, math.inf, 1.0, False
     best, least_miss = width, math.inf
     for _ in range(MOST_PASSES):
-        found = _in_window(minimum, width)
+        found: Any = sums_in(width)
         reached = float(found.total * width / goal)
-        beyond_drawn = _curved_share(found.total, found.squares, sums.weight) - drawn
+        beyond_drawn = curved_share(found.total, found.squares, sums.weight) - drawn
         if reached > 1 / 2 and beyond_drawn < (share - drawn) / 4:
             reached = 1 / 2  # with few rows to spare, the drawn rows alone may reach the goal
         miss = abs(math.log(reached)) if reached > 0 else math.inf
         if miss < NEAR_ENOUGH:
-            return found
+            return cast(Found, found)
         if miss <= least_miss and reached > 0:
             best, least_miss = width, miss
         # If the loss is not convex, ψ falls again, and too wide a window also reaches too little.
@@ -122,7 +149,7 @@ def _search(minimum: Minimum, sums: LossSums, share: float, drawn: float) -> _Su
             width *= math.exp(min(stride * min(miss, 1), LONGEST_STRIDE) * (1 if narrow else -1))
             stride *= 2
     # Where ψ never rises enough, its greatest rise is where it has levelled off: stay inside that.
-    return _in_window(minimum, best if passed_goal else best / 2)
+    return sums_in(best if passed_goal else best / 2)
 
 
 def _in_window(minimum: Minimum, width: float | None) -> _Sums:
@@ -132,6 +159,16 @@ def _in_window(minimum: Minimum, width: float | None) -> _Sums:
     return problem.dataset.exact.reduce(
         _curvature_sums, *arguments, loss=problem.loss, slices=whitening.slices
     )
+
+
+def in_window(h: Array, block: Block, loss: Loss, width: Array | float | None) -> Any:
+    """Each row's weighted curvature, averaged over h ± width."""
+    if width is None:
+        return differentiate(h, block, np.zeros(()), loss, True).curvatures
+    above, below = (
+        differentiate(h + move, block, np.zeros(()), loss, False).scores for move in (width, -width)
+    )
+    return (above - below) / (2 * width)
 
 
 def _curvature_sums(
@@ -147,14 +184,7 @@ def _curvature_sums(
     block = design.weighed(block)
     terms, weights = design.expand(block.X, slices > 0), root_weights(block) ** 2
     h, columns = (rounded(combine(terms, each, slices)) for each in (beta, whitener))
-    if width is None:
-        curvatures = differentiate(h[0], block, np.zeros(()), loss, True).curvatures
-    else:
-        above, below = (
-            differentiate(h[0] + move, block, np.zeros(()), loss, False).scores
-            for move in (width, -width)
-        )
-        curvatures = (above - below) / (2 * width)
+    curvatures = in_window(h[0], block, loss, width)
     xp = namespace(columns)
     sizes = xp.stack([curvatures, weights]) * (columns**2).sum(axis=0)[None]
     return _Sums(

@@ -1,4 +1,4 @@
-"""The sampling covariance of θ: classical, robust to unequal variances, or clustered."""
+"""The covariance of θ from a whitener: classical, robust to unequal variances, or clustered."""
 
 import math
 from dataclasses import dataclass
@@ -6,31 +6,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Bools, Floats
+from gdjax.arrays import TINY, Array, Bools, Floats
+from gdjax.data.compact import Compact
+from gdjax.design.design import Design, combine
 from gdjax.linalg.double_double import Precise, dot, rounded
 from gdjax.linalg.factors import cholesky, inverse
-from gdjax.model.curvature import expected_curvature, is_steady
-from gdjax.model.sandwich import Meat, by_clusters, by_rows
-from gdjax.solvers.least_squares import TINY
+from gdjax.model.inference.covariance import BLIND_SHARE, Covariance
+from gdjax.model.inference.curvature import expected_curvature, is_steady
+from gdjax.model.inference.sandwich import Meat, by_clusters, by_rows, can_estimate, wald
 from gdjax.solvers.problem import LossSums, Minimum
 
-BLIND_SHARE = 1e-3  # of a direction's length, so a millionth of its variance, may go unestimated
 POOLED_ROWS = 2  # for each term: the rows that a pooled variance counts as, beside the real ones
 
 
 @dataclass(frozen=True)
-class Covariance:
+class WhitenedCovariance(Covariance):
     """Target j's θ has covariance (axes·Sⱼ)(axes·Sⱼ)ᵀ. Keeping the factors keeps the digits."""
 
-    kind: str
     axes: Floats  # (p, r), over the θ in use
     whitener: Floats  # the same directions for β, (p, r), with the intercept's row in any case
     roots: Floats  # each S: (k, r, r), or (k, 1, 1) for a multiple of the identity
     blind: Floats | None  # (r, j): directions whose variance the residuals cannot show
-    degrees_of_freedom: float  # of Student's t; infinite for the normal distribution
-    identified: Bools  # (p,), whether the data fixes each θ
-    f_value: Floats  # Wald's F that every slope is 0, (k,); NaN except for the squared loss
-    f_degrees_of_freedom: float  # of its denominator
+
+    def stderr(self) -> Floats:
+        return np.where(self.identified[:, None], self.deviations(self.axes), np.nan)
+
+    def matrix(self) -> Floats:
+        estimated = self.identified & ~self.is_blind(self.axes)
+        roots = self.spread(np.where(estimated[:, None], self.axes, np.nan))
+        return np.asarray(np.moveaxis(roots @ roots.mT, 0, -1))
+
+    def of_predictions(self, design: Design, X: Array | Compact, slices: int) -> Floats:
+        return self.deviations(combine(rounded(design.expand(X, slices > 0)), self.whitener, 0).T)
+
+    def condition_number(self) -> float:
+        return float(np.linalg.cond(self.axes))
+
+    @property
+    def curves(self) -> bool:
+        return not np.isnan(self.roots).all()
 
     def is_blind(self, directions: Floats) -> Bools:
         """Whether each of the directions (j, r) has no standard error."""
@@ -59,7 +73,7 @@ def _sizes(directions: Floats) -> Floats:
     return np.asarray(abs(directions).max(axis=1, keepdims=True, initial=TINY))
 
 
-def covariance(minimum: Minimum, kind: str) -> Covariance | None:
+def whitened_covariance(minimum: Minimum, kind: str) -> WhitenedCovariance | None:
     """At the minimum of a cost with no penalty. None if the rows are too few to estimate it."""
     loss, design, whitening = (
         minimum.problem.loss,
@@ -67,7 +81,7 @@ def covariance(minimum: Minimum, kind: str) -> Covariance | None:
         minimum.problem.whitening,
     )
     spare = minimum.observations - whitening.rank
-    if not whitening.rank or (spare <= 0 and (kind in ("HC1", "clustered") or not loss.likelihood)):
+    if not can_estimate(loss, kind, minimum.observations, whitening.rank):
         return None
     if loss.likelihood or minimum.sums is None or is_steady(minimum.sums):
         whitener, found = _by_hessian(minimum, kind)
@@ -78,21 +92,21 @@ def covariance(minimum: Minimum, kind: str) -> Covariance | None:
     f_value = np.full(len(found.roots), np.nan)
     if loss.quadratic and not found.blind.size:
         f_value = _wald(minimum.end.z[slopes], found.roots, slopes)
-    return Covariance(
+    return WhitenedCovariance(
         kind,
-        (design.unshifted(whitener, whitening.slices) * design.units)[design.first :],
-        np.asarray(rounded(whitener)),
-        found.roots * design.targets.scale[:, None, None],
-        found.blind if found.blind.size else None,
         spare if kind == "classical" and not loss.likelihood else math.inf,
         whitening.identified[design.first :],
         f_value,
         found.degrees_of_freedom,
+        (design.unshifted(whitener, whitening.slices) * design.units)[design.first :],
+        np.asarray(rounded(whitener)),
+        found.roots * design.targets.scale[:, None, None],
+        found.blind if found.blind.size else None,
     )
 
 
 class _Whitened(NamedTuple):
-    """The covariance of the whitened coefficients, with fields as in `Covariance`."""
+    """The covariance of the whitened coefficients, with fields as in `WhitenedCovariance`."""
 
     roots: Floats
     blind: Floats
@@ -154,8 +168,5 @@ def _wald(z: Floats, roots: Floats, slopes: slice) -> Floats:
     """F for each target, from the whitened slopes z (r, k)."""
     if roots.shape[1] == 1:
         return np.asarray(np.square(z).sum(axis=0) / roots[:, 0, 0] ** 2 / len(z))
-    f_value = np.full(len(roots), np.nan)
-    for j, variance in enumerate(roots[:, slopes] @ roots[:, slopes].mT):
-        if np.linalg.matrix_rank(variance, hermitian=True) == len(z):
-            f_value[j] = z[:, j] @ np.linalg.solve(variance, z[:, j]) / len(z)
-    return f_value
+    variances = roots[:, slopes] @ roots[:, slopes].mT
+    return np.array([wald(own, variance) for own, variance in zip(z.T, variances, strict=True)])

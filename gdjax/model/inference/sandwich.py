@@ -4,13 +4,14 @@ Between two inverse Hessians it is the sandwich estimate of θ's covariance. It 
 direction that one row or cluster fits by itself, since the scores there are 0 whatever the noise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gdjax.arrays import Array, Floats, Ints, matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
+from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, combine
 from gdjax.errors import DataError
 from gdjax.linalg.double_double import Precise, rounded
@@ -32,6 +33,60 @@ class Meat(NamedTuple):
     variance: Floats  # (k, r, r)
     blind: Floats  # (r, j), orthonormal directions that it says nothing about
     degrees_of_freedom: float
+
+
+def can_estimate(loss: Loss, kind: str, observations: float, rank: int) -> bool:
+    """Whether there are rows enough. A likelihood has no scale that needs any to spare."""
+    needs_spare = kind in ("HC1", "clustered") or not loss.likelihood
+    return rank > 0 and (observations > rank or not needs_spare)
+
+
+def wald(z: Floats, variance: Floats) -> float:
+    """F, for the hypothesis that all of z is 0. NaN if its covariance is singular."""
+    if np.linalg.matrix_rank(variance, hermitian=True) < len(z):
+        return np.nan
+    return float(z @ np.linalg.solve(variance, z) / len(z))
+
+
+def leverage_error(curved: bool) -> float:
+    return LEVERAGE_ERROR_BY_HESSIAN if curved else LEVERAGE_ERROR
+
+
+def by_leverage(
+    scores: Array,
+    shares: Array,
+    lengths: Array,
+    block: Block,
+    design: Design,
+    loss: Loss,
+    power: float,
+    error: float,
+) -> tuple[Any, Any]:
+    """The scores over (1 − leverage) to a power, and the shares of only the rows of leverage 1.
+
+    A row's leverage is its share of the Hessian times its squared length in the inverse Hessian.
+    """
+    xp = namespace(scores)
+    if loss.likelihood and block.weights is not None:  # a row stands for this many, each its own
+        copies = xp.where(block.weights > 0, block.weights * design.weight_scale, 1)
+        scores, shares = scores / xp.sqrt(copies)[None], shares / xp.maximum(copies, 1)
+    spare = 1 - shares * lengths
+    alone = spare < error
+    return scores / xp.where(alone, 1, spare)[None] ** power, xp.where(alone, shares, 0)
+
+
+def cluster_marks(dataset: Dataset) -> Floats:
+    return np.random.default_rng(0).uniform(-1, 1, len(dataset.source.groups))
+
+
+def cluster_correction(clusters: int, observations: float, rank: int) -> float:
+    if clusters < 2:
+        raise DataError("clustered errors need at least 2 clusters")
+    return clusters / (clusters - 1) * (observations - 1) / (observations - rank)
+
+
+def too_few(clusters: int, directions: int) -> bool:
+    return clusters <= directions and clusters < FEW_CLUSTERS
 
 
 class _Rows(NamedTuple):
@@ -81,16 +136,12 @@ def _row_sums(
     block = design.weighed(block)
     columns, scores, curvatures = _rows(block, design, beta, whitener, loss, curved, slices)
     xp, lengths = namespace(columns), (columns * columns).sum(axis=0)
-    shares = curvatures / weight
-    if loss.likelihood and block.weights is not None:  # a row stands for this many, each its own
-        copies = xp.where(block.weights > 0, block.weights * design.weight_scale, 1)
-        scores, shares = scores / xp.sqrt(copies)[None], shares / xp.maximum(copies, 1)
-    spare = 1 - shares * lengths  # 1 − leverage
-    alone = spare < (LEVERAGE_ERROR_BY_HESSIAN if curved else LEVERAGE_ERROR)
-    scores = scores / xp.where(alone, 1, spare)[None] ** power
+    scores, alone = by_leverage(
+        scores, curvatures / weight, lengths, block, design, loss, power, leverage_error(curved)
+    )
     projection = xp.zeros((len(columns), len(columns)))
     if xp is not np or alone.any():
-        projection = matmul(columns * xp.where(alone, shares, 0)[None], columns.T)
+        projection = matmul(columns * alone[None], columns.T)
     along = (columns * score[None] for score in scores)
     squares = xp.stack([matmul(each, each.T) for each in along])
     return _RowSums(squares, projection)
@@ -126,7 +177,7 @@ def by_clusters(minimum: Minimum, whitener: Precise, curved: bool) -> Meat:
     """
     problem, count = minimum.problem, minimum.observations
     dataset, design, rank = problem.dataset, problem.design, problem.whitening.rank
-    marks = np.random.default_rng(0).uniform(-1, 1, len(dataset.source.groups))
+    marks = cluster_marks(dataset)
 
     def of_block(block: Block) -> tuple[Ints, Floats, Floats]:
         block = design.weighed(block)
@@ -156,12 +207,10 @@ def by_clusters(minimum: Minimum, whitener: Precise, curved: bool) -> Meat:
     totals = np.sum(dataset.gather(totals), axis=0)
     plain, crossed, marked = np.sum(dataset.gather(moments), axis=0)
     clusters = int(np.count_nonzero(np.any(dataset.gather(seen), axis=0)))
-    if clusters < 2:
-        raise DataError("clustered errors need at least 2 clusters")
+    correction = cluster_correction(clusters, count, rank)
 
     values, vectors = np.linalg.eigh(marked - crossed @ np.linalg.solve(plain, crossed))
     blind = vectors[:, values < ONE_CLUSTER]
-    if clusters <= rank - blind.shape[1] and clusters < FEW_CLUSTERS:
+    if too_few(clusters, rank - blind.shape[1]):
         blind = np.eye(rank)
-    correction = clusters / (clusters - 1) * (count - 1) / (count - rank)
     return Meat(totals @ totals.mT / minimum.weight**2 * correction, blind, clusters - 1.0)

@@ -1,0 +1,1 @@
+"""Standard errors: the sampling covariance of θ, and how it is estimated."""
