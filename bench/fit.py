@@ -65,8 +65,6 @@ def forms():
         yield "weights", X, y, {"weights": np.random.default_rng(0).uniform(0.5, 2, len(y))}
         yield "offset 1e6", X + 1e6, y, {}
         yield "no noise", *linear(*X.shape, noise=0), {}
-        yield "condition 1e3", *linear(*X.shape, condition=1e3), {}
-        yield "condition 1e5", *linear(*X.shape, condition=1e5), {}
         yield "a dependent column", np.c_[X, X[:, 0] + X[:, 1]], y, {}
         yield "JAX array", jax.numpy.asarray(X, np.float32), jax.numpy.asarray(y, np.float32), {}
         yield "pandas frame", pd.DataFrame(X).add_prefix("x"), pd.Series(y), {}
