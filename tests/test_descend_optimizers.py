@@ -199,3 +199,14 @@ def test_a_resumed_run_cannot_change_its_kind(options):
     first = descend(cost, ZERO, X, Y, learning_rate=0.05, steps=4)
     with pytest.raises(DataError, match="resume needs"):
         descend(cost, ZERO, X, Y, steps=3, resume=first, **{"learning_rate": 0.05} | options)
+
+
+@pytest.mark.parametrize("estimate", [fit, solve])
+def test_a_maker_that_branches_on_its_rate_is_given_the_number(estimate):
+    def make(rate):
+        return optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 2, 9))
+
+    found = estimate(X[:, 1], Y, optimizer=make, learning_rate=0.1, steps=5)
+    assert_allclose(
+        found.theta, descend(cost, ZERO, X, Y, optimizer=make(0.1), steps=5).theta, 1e-5
+    )

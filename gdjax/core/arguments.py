@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -89,6 +89,28 @@ def check_update(learning_rate: object, optimizer: object) -> None:
             "optimizer must be like optax.adam(0.01), or like optax.adam with a learning_rate, "
             f"not {optimizer!r:.80}"
         )
+
+
+@lru_cache(maxsize=32)
+def takes_a_traced_rate(make: Callable[..., Any]) -> bool:
+    """Some makers branch on their rate, as `optax.warmup_cosine_decay_schedule` does."""
+    try:
+        jax.eval_shape(lambda rate: make(rate).init(jnp.zeros((1, 1))), 1.0)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+        return False
+    return True
+
+
+def with_fixed_rate(learning_rate: Any, optimizer: Any) -> tuple[Any, Any]:
+    """The same pair, but a maker that cannot take a traced rate is given its number now."""
+    is_maker = callable(optimizer) and not is_transformation(optimizer)
+    if (
+        is_maker
+        and isinstance(learning_rate, float)
+        and not takes_a_traced_rate(hashable(optimizer))
+    ):
+        return None, optimizer(learning_rate)
+    return learning_rate, optimizer
 
 
 def arrays(name: str, tree: Tree) -> Tree:

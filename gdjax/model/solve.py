@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gdjax.arrays import STATIC
-from gdjax.core.arguments import Schedule, check_update, rate, real_number
+from gdjax.core.arguments import Schedule, check_update, rate, real_number, with_fixed_rate
 from gdjax.core.implicit import with_derivative_of
 from gdjax.core.losses import Loss, RowLoss
 from gdjax.core.objective import Penalty, objective
@@ -127,6 +127,7 @@ def solve(
     }
     numbers["learning_rate"] = rate(learning_rate)
     check_update(numbers["learning_rate"], optimizer)
+    numbers["learning_rate"], optimizer = with_fixed_rate(numbers["learning_rate"], optimizer)
     for name in ("l2", "l1"):  # a penalty that is known to be 0 is not compiled in
         if isinstance(numbers[name], float) and not numbers[name]:
             numbers[name] = None

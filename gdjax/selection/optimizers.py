@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from gdjax.arrays import Floats, Ints, Tree
+from gdjax.core.arguments import takes_a_traced_rate
 
 MakeOptimizer = Callable[[Any], Any]  # from a rate to an Optax transformation
 
@@ -41,7 +42,7 @@ def teams(makers: Sequence[MakeOptimizer | None], rates: Floats) -> list[Team]:
     for place, make in enumerate(makers):
         if make is None:
             found.append(Team([place], (), np.zeros(len(rates), np.intp), rates))
-        elif not _takes_a_traced_rate(make):
+        elif not takes_a_traced_rate(make):
             each = tuple(_AtRate(make, rate) for rate in rates.tolist())
             found.append(Team([place], each, np.arange(len(rates)), rates))
         elif _searches(make):
@@ -73,16 +74,6 @@ def one_of(makers: tuple[MakeOptimizer, ...], choice: jax.Array, rate: jax.Array
         return lax.select_n(choice.astype(jnp.int32), *moves), [state for _, state in results]
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-@lru_cache(maxsize=32)
-def _takes_a_traced_rate(make: MakeOptimizer) -> bool:
-    """Some makers branch on their rate, as `optax.warmup_cosine_decay_schedule` does."""
-    try:
-        jax.eval_shape(lambda rate: make(rate).init(jnp.zeros((1, 1))), 1.0)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
-        return False
-    return True
 
 
 @lru_cache(maxsize=32)
