@@ -12,6 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from scipy import sparse
 
 import gdjax
 from tests.oracles import conditioned
@@ -26,6 +27,17 @@ CITIES = np.where(np.arange(ROWS) < 5000, rng.choice(["Oslo", "Rome"], ROWS), "B
 HARD = conditioned(rng, ROWS, 3, 1e10)[::30]
 WIDE = rng.normal(size=(6000, 150))
 WIDE[:, 0] = 1 + WIDE.sum(axis=1)
+
+
+def shops():
+    import pandas as pd
+
+    shop = [f"s{row % 301}" for row in range(ROWS)]
+    return pd.DataFrame({"x": X[:, 0], "shop": shop, "cluster": CLUSTERS, "y": Y})
+
+
+def words():
+    return sparse.csr_array((X[:, 0], (np.arange(ROWS), np.arange(ROWS) % 999 * 11)))
 
 
 def write_table(path, rows):
@@ -79,6 +91,8 @@ def cases(host, folder):
         "logistic": lambda: fit(x, y > 0, loss="logistic", cov="HC1"),
         "clustered": lambda: fit(x, y, cov=CLUSTERS[own]),
         "clustered by date": lambda: fit(x, y, cov=DAYS[own]),
+        "levels": lambda: fit(shops()[own], "y", cov="cluster"),
+        "sparse": lambda: fit(words()[own], y > 0, loss="logistic", l2=0.01),
         "textbook": lambda: fit(x, y, learning_rate=0.01, steps=20, batch_size=50),
         "hard": lambda: fit(HARD[host::2], Y[:200][host::2]),
         "nan": lambda: fit(np.where(host & (np.arange(len(x)) == 1000)[:, None], np.nan, x), y),

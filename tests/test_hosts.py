@@ -17,7 +17,20 @@ import gdjax
 from gdjax.data.block import Block, Column
 from gdjax.data.messages import decode, encode
 from gdjax.linalg.double_double import DoubleDouble
-from tests.host_cases import CITIES, CLUSTERS, HARD, ROWS, SPLIT, WEIGHTS, WIDE, X, Y, write_table
+from tests.host_cases import (
+    CITIES,
+    CLUSTERS,
+    HARD,
+    ROWS,
+    SPLIT,
+    WEIGHTS,
+    WIDE,
+    X,
+    Y,
+    shops,
+    words,
+    write_table,
+)
 from tests.oracles import digits, exact_fit, with_ones
 
 
@@ -79,6 +92,16 @@ def test_two_hosts_give_the_fit_of_all_their_rows(results, case, options):
     assert fit.rows == ROWS
     for name in ("theta", "stderr", "cost"):
         np.testing.assert_allclose(getattr(fit, name), getattr(expected, name), rtol=1e-9)
+
+
+def test_levels_and_sparse_columns_are_shared(results):
+    levels, words_fit = agreed(results["levels"]), agreed(results["sparse"])
+    expected = gdjax.fit(shops(), "y", cov="cluster")
+    np.testing.assert_allclose(
+        [levels.theta, levels.stderr], [expected.theta, expected.stderr], 1e-8
+    )
+    expected = gdjax.fit(words(), Y > 0, loss="logistic", l2=0.01)
+    np.testing.assert_allclose(words_fit.theta, expected.theta, atol=1e-8)
 
 
 def test_files_share_their_categories_and_count_what_is_left_out(results):

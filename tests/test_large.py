@@ -196,6 +196,12 @@ def test_options_give_what_they_do_on_dense_columns(options, monkeypatch, expand
     np.testing.assert_allclose(fit.costs[0], dense.costs[0], rtol=1e-10)
 
 
+def test_a_constant_column_leaves_the_intercept_unidentified():
+    with pytest.warns(gdjax.RankWarning, match="'intercept', 'c'"):
+        fit = gdjax.fit(shops().assign(c=3.0), "squared", features=["c", "a", "shop"])
+    assert np.flatnonzero(np.isnan(fit.stderr)).tolist() == [0, 1]
+
+
 def test_an_exact_fit_of_several_targets_keeps_its_digits():
     frame = shops()
     X = dummies(frame)

@@ -31,8 +31,9 @@ def by_factor(problem: LargeProblem, factor: ArrowFactor) -> Dependence | None:
     """None if columns that the sums cannot tell apart do differ on the rows."""
     norms = np.sqrt(problem.gram.diagonal)[:, None]
     present = problem.used & (norms[:, 0] > 0)
+    identified = _apart_from_constants(problem, present)
     if not len(factor.dropped):
-        return Dependence(factor.rank, present, present, lambda beta: beta * present[:, None])
+        return Dependence(factor.rank, identified, present, lambda beta: beta * present[:, None])
     null = factor.null_space()
     null /= abs(norms * null).max(axis=0)
     null *= abs(norms * null) > INVOLVED / 100
@@ -49,7 +50,12 @@ def by_factor(problem: LargeProblem, factor: ArrowFactor) -> Dependence | None:
         excess = problem.metric * (problem.unshift @ beta)
         return np.asarray(beta - null / lengths @ np.linalg.lstsq(weighed / lengths, excess)[0])
 
-    return Dependence(factor.rank, present & ~unshifted.any(axis=1), free, least_norm)
+    return Dependence(factor.rank, identified & ~unshifted.any(axis=1), free, least_norm)
+
+
+def _apart_from_constants(problem: LargeProblem, present: Bools) -> Bools:
+    """A constant column has been shifted to 0, but in the user's units it shares the intercept."""
+    return np.asarray(present & (abs(problem.unshift) @ (problem.used & ~present) == 0))
 
 
 def _vanishes(problem: LargeProblem, direction: Floats) -> bool:
@@ -101,7 +107,8 @@ def by_probe(problem: LargeProblem, hessian: MatrixFree) -> Dependence:
 
     rank = min(int(present.sum()) - int(involved.any()), int(problem.sums.rows))
     unshifted = abs(problem.unshift @ (lost * involved) * sizes) > PROBE_INVOLVED
-    return Dependence(rank, present & ~unshifted[:, 0], present, least_norm)
+    identified = _apart_from_constants(problem, present) & ~unshifted[:, 0]
+    return Dependence(rank, identified, present, least_norm)
 
 
 def unexamined(problem: LargeProblem) -> Dependence:
