@@ -86,9 +86,9 @@ def test_sorted_columns_of_few_values(seed, condition, noise):
     rng = np.random.default_rng(seed)
     X = conditioned(rng, 8, 3, 10.0**condition)
     y = X @ rng.normal(size=3) + 10.0**noise * rng.normal(size=8)
-    theta, _, rss = exact_fit(X, y)
+    theta, stderr, rss = exact_fit(X, y)
     fit = gdjax.fit(np.repeat(X, 30_001, axis=0), np.repeat(y, 30_001))
-    assert digits(fit.theta, theta) >= 10
+    assert_enough_digits(fit, theta, stderr * np.sqrt(4 / (fit.rows - 4)))
     assert digits(fit.residual_sd, np.sqrt(rss * 30_001 / (fit.rows - 4))) >= 10
 
 
