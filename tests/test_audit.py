@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import gdjax
 from gdjax.audit import self_test
 from gdjax.core.losses import squared
+from gdjax.data.block import Roles
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import sum_shards
 from gdjax.design.scaling import survey_all
@@ -105,7 +106,7 @@ def test_the_oracles_bound_holds_in_exact_arithmetic(seed, offset, degree, inter
     rng = np.random.default_rng(seed)
     x, y, weights = offset + 10 * rng.normal(size=30), rng.normal(size=30), rng.random(30)
     fit = gdjax.fit(x, y, degree=degree, intercept=intercept, weights=weights)
-    passes = Dataset(open_source(x, y, weights=weights), 8)
+    passes = Dataset(open_source(x, y, Roles(weights=weights)), 8)
     oracle = Oracle(fit, passes, survey_all(passes, squared))
     start = fit.theta * rng.choice([0, 1, 1.001])
     found, bound = minimum(oracle.at(oracle.scaled(start), minimise=True))

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import gdjax
 from gdjax.data import dataset, devices, shards
 from gdjax.data.arrays import open_arrays
-from gdjax.data.block import Block
+from gdjax.data.block import Block, Roles
 from gdjax.data.hosts import alone
 from gdjax.linalg.double_double import widened
 from tests.oracles import conditioned, digits, exact_fit, with_ones
@@ -329,7 +329,7 @@ def nested_sums(block):
 @pytest.mark.parametrize("count", [0, 1, 4])
 def test_sums_come_back_in_the_structure_that_the_work_gave_them(count):
     X = np.arange(600_000.0).reshape(-1, 2)
-    rows = dataset.Dataset(open_arrays(X, X[:, 0], None, None, alone), 8, jax.devices()[:count])
+    rows = dataset.Dataset(open_arrays(X, X[:, 0], Roles(), [], alone), 8, jax.devices()[:count])
     sums = rows.reduce(nested_sums)
     assert sums.left == {"y": 299_999 * 300_000}
     assert sums.right.left is None

@@ -28,9 +28,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gdjax import DataError, File, cli, fit, load
 from gdjax.data.compact import densely
 from gdjax.io import encode, scan
-from gdjax.io.table import open_like, open_table, text_columns
+from gdjax.io.table import text_columns
 from gdjax.io.text import reader
 from gdjax.io.text.chunks import chunks
+from tests.tables import open_like, open_table
 
 CLEAN = "a,b,y\n1.5,1200.25,3\n-2,7,4.5\n0.125,30,5\n4,-0.5,6\n"
 VALUES = [[1.5, 1200.25, 3], [-2, 7, 4.5], [0.125, 30, 5], [4, -0.5, 6]]
@@ -536,10 +537,12 @@ def test_reading_imports_no_more_than_it_needs(tmp_path):
     pq.write_table(pa.table({"c": ["u", None], "y": [1, None]}), tmp_path / "table.parquet")
     script = """
 import sys
+from gdjax.data.block import Roles
 from gdjax.io.table import open_table
-list(open_table("small.csv", "y").read())
+read = lambda path: list(open_table(path, "y", Roles()).read())
+read("small.csv")
 assert "pyarrow" not in sys.modules
-list(open_table("large.csv", "y").read()), list(open_table("table.parquet", "y").read())
+read("large.csv"), read("table.parquet")
 assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -25,7 +25,8 @@ from gdjax.data.block import LeftOut
 from gdjax.data.compact import densely
 from gdjax.data.hosts import together
 from gdjax.io import parts
-from gdjax.io.table import is_table, open_like, open_table, text_columns
+from gdjax.io.table import is_table, text_columns
+from tests.tables import open_like, open_table
 
 LIBRARIES = {
     "pandas": pd.DataFrame,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,7 @@ class Loss:
     delta: float | None = None
     of_residual: bool = False  # whether it depends only on h − y, so that both may be shifted
     quadratic: bool = False  # whether its Hessian never changes, so that one pass gives all of J
+    labels: Literal["never", "if text", "always"] = "never"  # when y names classes
     trace: Hashable = field(default=None, repr=False)  # what the user's function now computes
 
     def __call__(self, prediction: jax.Array, y: jax.Array) -> jax.Array:
@@ -88,6 +89,7 @@ logistic = Loss(
     "logistic",
     lambda h, y: jnp.logaddexp(0, h) - y * h,
     domain=(0, 1),
+    labels="if text",
     likelihood=Likelihood(
         lambda h: 1 / (1 + _exp(-h)), _logistic_excess, lambda y: -xlogy(y, y) - xlog1py(1 - y, -y)
     ),

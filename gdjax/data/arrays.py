@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import EPS, Array
+from gdjax.arrays import EPS, Array, Floats
 from gdjax.core.sparse import as_bcoo
-from gdjax.data import shards
-from gdjax.data.block import Block, Column, Source, default_names
+from gdjax.data import labels, shards
+from gdjax.data.block import Block, Column, Reading, Roles, Source, default_names
 from gdjax.data.compact import Sparse
 from gdjax.data.hosts import Gather, alone
-from gdjax.data.messages import Plain
 from gdjax.errors import DataError
 
 DLPACK_CPU = 1  # the host's number among DLPack's kinds of device
@@ -82,30 +81,39 @@ def as_numbers(values: Any, name: str) -> Array:
     return array
 
 
-def as_block(X: Any, y: Any, weights: Any, groups: Array | None, gather: Gather) -> Block:
+def as_block(given: Block, gather: Gather) -> Block:
     """This host's rows, with their shapes checked. A y of None has no columns."""
+    X, y, weights, groups, offset = given
     sparse = as_sparse(X)
     X = as_numbers(X, "X") if sparse is None else sparse
     y = np.empty((*X.shape[:1], 0)) if y is None else as_numbers(y, "y")
     weights = None if weights is None else as_numbers(weights, "weights")
-    check_shapes(block := Block(X, y, weights, groups))
+    offset = None if offset is None else as_numbers(offset, "offset")
+    check_shapes(block := Block(X, y, weights, groups, offset))
+    if offset is not None:
+        _check_offset(shards.whole(offset), weights)
     if _stays_on_devices(X):
         return shards.own_rows(block, exclusive=gather is not alone)
     return shards.as_matrices(block.map(shards.whole))
 
 
+def _check_offset(offset: Floats, weights: Array | None) -> None:
+    for row in np.flatnonzero(~np.isfinite(offset) & labels.counted(weights, len(offset)))[:1]:
+        raise DataError(f"row {row}, offset: {offset[row]} is not finite")
+
+
 def check_shapes(block: Block) -> None:
-    X, y, weights, groups = block
-    for name, part, dimensions in (("X", X, 2), ("y", y, 2), ("weights", weights, 1)):
+    X, parts = block.X, dict(zip(("X", "y", "weights", "the labels", "offset"), block, strict=True))
+    for name, part in parts.items():
+        dimensions = 2 if name in ("X", "y") else 1
         if part is not None and not 1 <= part.ndim <= dimensions:
             shapes = "(m,) or (m, n)" if dimensions == 2 else "(m,)"
             raise DataError(f"{name} must have shape {shapes}, not {part.shape}")
-    for name, part in (("y", y), ("weights", weights), ("the labels", groups)):
-        if part is not None and len(part) != X.shape[0]:
+        if part is not None and part.shape[0] != X.shape[0]:
             raise DataError(f"X has {X.shape[0]} rows, but {name} has {len(part)}")
 
 
-def _stays_on_devices(X: Array) -> bool:
+def _stays_on_devices(X: Array | Sparse) -> bool:
     """One CPU device is faster through BLAS, and a platform unknown here may lack float64."""
     if not isinstance(X, jax.Array) or not X.size:
         return False
@@ -122,25 +130,28 @@ def describe(block: Block) -> tuple[tuple[Column, ...], tuple[str, ...]]:
     return (Column("x", eps=eps, count=n),) if n else (), tuple(default_names("y", k))
 
 
-def open_arrays(X: Any, y: Any, weights: Any, labels: Any, gather: Gather) -> Source:
-    """Rows in one block. `labels`, if any, puts each row in a group."""
-    codes, known = None, np.empty(0)
-    if labels is not None:
-        labels = shards.whole(labels)
-        if (
-            labels.ndim != 1
-            or (labels != labels).any()
-            or (labels.dtype == object and None in labels)
-        ):
-            raise DataError("the labels must have shape (m,), with none missing")
-        if (
-            gather is not alone
-            and labels.dtype == object
-            and not all(isinstance(label, Plain | np.generic) for label in labels)
-        ):
-            labels = np.array(list(map(str, labels)))  # dates and the like travel as text
-        shares = [share for share in gather(np.unique(labels), "labels") if len(share)]
-        known = np.unique(np.concatenate(shares or [labels]))
-        codes = np.searchsorted(known, labels.astype(known.dtype))
-    block, groups = as_block(X, y, weights, codes, gather), tuple(map(str, known))
-    return Source(lambda: iter([block] if len(block.X) else []), *describe(block), groups)
+def open_arrays(X: Any, y: Any, roles: Roles, classes: list[Any], gather: Gather) -> Source:
+    """Rows in one block. `classes` are those of an earlier fit, if it had any."""
+    codes = None
+    known: list[tuple[str, ...]] = [(), ()]
+    for way, values in enumerate(roles.groups):
+        own, known[way] = labels.group_codes(values, gather)
+        if codes is not None and len(own) != len(codes):
+            raise DataError(f"the two sets of labels have {len(codes)} and {len(own)} rows")
+        codes = own if codes is None else codes + len(known[0]) * own
+    named = roles.labels != "never" and any(gather(labels.names_classes(y, roles.labels)))
+    if y is not None and named and not classes:
+        y = labels.as_labels(y, "y")
+        used = y[labels.counted(roles.weights, len(y))]
+        if classes := labels.plain_classes(labels.distinct(used, gather)):
+            labels.check_classes(classes, roles.labels, sum(gather(len(used))), "y")
+    if y is not None and named:
+        y = labels.class_codes(y, classes, roles.weights)
+    block = as_block(Block(X, y, roles.weights, codes, roles.offset), gather)
+    return Source(
+        lambda: iter([block] if len(block.X) else []),
+        *describe(block),
+        known[0],
+        reading=Reading(offset=roles.offset is not None, classes=classes),
+        second_groups=known[1],
+    )

@@ -12,6 +12,7 @@ from gdjax.data.compact import Compact
 
 Domain: TypeAlias = tuple[float, float]  # the least and the greatest y that a loss takes
 Kind: TypeAlias = Literal["number", "boolean", "date", "duration", "category"]
+Labels: TypeAlias = Literal["never", "if text", "always"]  # when y names classes
 
 ANY_NUMBER: Domain = (-np.inf, np.inf)
 
@@ -29,6 +30,7 @@ class Block(NamedTuple):
     y: Array  # (b, k); k is 0 when there is no target
     weights: Array | None = None  # (b,)
     groups: Array | None = None  # (b,) integer codes from 0: clusters or folds
+    offset: Array | None = None  # (b,), added to each prediction before the loss
 
     def map(self, change: Callable[[Any], Any]) -> "Block":
         """The same change to each array."""
@@ -125,6 +127,22 @@ class Reading:
     options: dict[str, Any] = field(default_factory=dict)  # those given in `File`
     files: list[str] = field(default_factory=list)  # a digest of each file they were given for
     first_index: int | None = None  # of a LIBSVM file's columns
+    offset: str | bool = False  # the name of its column, or True if it was given as values
+    classes: list[Any] = field(default_factory=list)  # if y held labels: y is now a position here
+
+
+class Roles(NamedTuple):
+    """What is asked of a source. Weights, offset and groups are names of columns, or values."""
+
+    features: Any = None
+    categorical: Any = None
+    formula: Any = None
+    weights: Any = None
+    offset: Any = None
+    groups: tuple[Any, ...] = ()  # up to two ways to group the rows
+    domain: Domain = ANY_NUMBER
+    labels: Labels = "never"
+    intercept: bool = True
 
 
 @dataclass(frozen=True)
@@ -137,6 +155,8 @@ class Source:
     groups: tuple[str, ...] = ()  # the label of each code in `Block.groups`
     left_out: LeftOut = field(default_factory=LeftOut)
     reading: Reading = field(default_factory=Reading)
+    # The labels of a second grouping. A row's code is then first + len(groups) · second.
+    second_groups: tuple[str, ...] = field(default=(), kw_only=True)
     calls_user: bool = field(default=False, kw_only=True)  # whether `read` runs the user's code
 
     @property

@@ -56,7 +56,7 @@ def own_settings() -> Iterator[None]:
 
 def as_matrices(block: Block) -> Block:
     X, y = (part[:, None] if part.ndim == 1 else part for part in block[:2])
-    return Block(X, y, block.weights, block.groups)
+    return block._replace(X=X, y=y)
 
 
 def widths(block: Block) -> tuple[int, int]:

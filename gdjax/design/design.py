@@ -116,6 +116,8 @@ class Design:
             X = replace(X, numbers=xp.where(counts, X.numbers, centre[None]))
         else:
             X = xp.where(counts, X, self.inputs.centre[None])
+        if block.offset is not None:
+            block = block._replace(offset=xp.where(counts[:, 0], block.offset, 0))
         return block._replace(X=X, y=xp.where(counts, block.y, self.targets.centre[None]))
 
     @_cached_on_host

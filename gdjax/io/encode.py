@@ -15,7 +15,7 @@ from gdjax.arrays import Bools, Floats, Ints
 from gdjax.data.block import ANY_NUMBER, Block, Column, Domain, LeftOut, outside
 from gdjax.data.compact import Coded
 from gdjax.data.threads import prefetch
-from gdjax.io.parts import Batch
+from gdjax.io.parts import Batch, listed
 from gdjax.io.scan import Table
 from gdjax.io.values import NO_LEVEL, UNSEEN, Values, as_labels, coder
 
@@ -34,15 +34,21 @@ class Encoding:
     columns: tuple[Column, ...]
     targets: tuple[Column, ...]
     weights: str | None = None
-    groups: Column | None = None
+    groups: tuple[Column, ...] = ()
     unseen: Literal["error", "nan", "skip"] = "error"
     domain: Domain = ANY_NUMBER
+    offset: str | None = None
+
+    @property
+    def classes(self) -> tuple[Column, ...]:
+        """The target, if it holds labels."""
+        return tuple(column for column in self.targets if column.kind == "category")
 
     @cached_property
     def labelled(self) -> list[Column]:
-        """The categories, and then the groups."""
+        """The categories, then the groups, then any classes."""
         categories = [column for column in self.columns if column.kind == "category"]
-        return [*categories, self.groups] if self.groups else categories
+        return [*categories, *self.groups, *self.classes]
 
     @cached_property
     def _coders(self) -> list[Callable[[Values], Ints]]:
@@ -53,7 +59,7 @@ class Encoding:
         if table.dialect.earlier.date_format:  # under which 01022024 may be a date
             labels += [column.name for column in self.columns if column.kind == "date"]
         names = [*(column.name for column in (*self.columns, *self.targets)), *labels]
-        return table.batches([*names, self.weights] if self.weights else names, labels)
+        return table.batches([*names, *filter(None, (self.weights, self.offset))], labels)
 
     def numbers(self, batch: Batch) -> tuple[Block, Bools]:
         """The numeric parts of a batch, and which of its rows miss a value in them."""
@@ -68,16 +74,17 @@ class Encoding:
             return joined
 
         X = matrix([column for column in self.columns if column.kind != "category"])
-        y = matrix(self.targets)
+        y = matrix(() if self.classes else self.targets)
+        offset = None if self.offset is None else matrix([Column(self.offset)])[:, 0]
         if self.domain != ANY_NUMBER:
             for row, i in np.argwhere((y < self.domain[0]) | (y > self.domain[1]))[:1].tolist():
                 raise batch.error(self.targets[i].name, row, outside(self.domain, y[row, i]))
         if self.weights is None:
-            return Block(X, y), missing
+            return Block(X, y, offset=offset), missing
         weights = matrix([Column(self.weights)])[:, 0]
         for row in np.flatnonzero(weights < 0)[:1].tolist():
             raise batch.error(self.weights, row, f"the weight {weights[row]} is negative")
-        return Block(X, y, weights), missing
+        return Block(X, y, weights, offset=offset), missing
 
     def decode(self, batch: Batch) -> Decoded:
         block, missing = self.numbers(batch)
@@ -87,17 +94,26 @@ class Encoding:
         unusable = missing.copy()
         for column, code in zip(self.labelled, codes, strict=True):
             unseen = (code == UNSEEN) & ~missing
-            if self.unseen == "error" and unseen.any():
+            if (self.unseen == "error" or column in self.classes) and unseen.any():
                 row, text = int(unseen.argmax()), batch.get(column.name, as_labels)
+                label = text.distinct[text.codes[row]]
+                if column in self.classes:
+                    known = listed(column.levels)
+                    raise batch.error(
+                        column.name, row, f"the fit saw no class {label!r}, only {known}"
+                    )
                 raise batch.error(
                     column.name,
                     row,
-                    f"the fit saw no category {text.distinct[text.codes[row]]!r}: "
+                    f"the fit saw no category {label!r}: "
                     'set the option unseen="nan" to get NaN for such rows',
                 )
             unusable |= unseen
+        if self.classes:
+            block = block._replace(y=codes.pop()[:, None].astype(float))
         if self.groups:
-            block = block._replace(groups=codes.pop())
+            second = codes.pop() * len(self.groups[0].levels) if len(self.groups) > 1 else 0
+            block = block._replace(groups=codes.pop() + second)
         block = block._replace(X=self._inputs(block.X, codes, None if self.targets else unusable))
         if not (self.targets and unusable.any()):
             return Decoded(block, LeftOut())

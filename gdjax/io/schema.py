@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gdjax.arrays import EPS
-from gdjax.data.block import Column, Kind
+from gdjax.data.block import Column, Kind, Labels
 from gdjax.data.hosts import Gather
+from gdjax.data.labels import check_classes
 from gdjax.data.threads import prefetch
 from gdjax.errors import DataError
 from gdjax.io import cells
@@ -99,6 +100,7 @@ class Named(NamedTuple):
 
     categorical: Collection[str]
     unlisted: Collection[str]  # features only by default
+    labels: Labels = "never"
 
 
 def with_levels(table: Table, encoding: Encoding, named: Named, gather: Gather) -> Encoding:
@@ -122,7 +124,11 @@ def with_levels(table: Table, encoding: Encoding, named: Named, gather: Gather) 
     columns = tuple(filled(c) if c.kind == "category" else c for c in encoding.columns)
     for column in columns:
         _check_levels(column.name, len(column.levels), rows, named, table.label)
-    return replace(encoding, columns=columns, groups=encoding.groups and filled(encoding.groups))
+    targets = tuple(map(filled, encoding.classes)) or encoding.targets
+    for column in targets[: len(encoding.classes)]:
+        check_classes(column.levels, named.labels, rows, column.name.strip("<>"))
+    groups = tuple(map(filled, encoding.groups))
+    return replace(encoding, columns=columns, targets=targets, groups=groups)
 
 
 def _check_levels(

@@ -6,50 +6,47 @@ from typing import Any, Literal
 
 from gdjax.data.arrays import open_arrays
 from gdjax.data.batches import open_batches
-from gdjax.data.block import ANY_NUMBER, Column, Domain, Reading, Source, default_names, names_in
+from gdjax.data.block import Column, Reading, Roles, Source, default_names, names_in
 from gdjax.data.hosts import Gather, alone
+from gdjax.data.offsets import is_constant, with_constant
 from gdjax.errors import DataError
 from gdjax.io.frames import check_indexes
 from gdjax.io.libsvm import libsvm_paths, read_libsvm
 from gdjax.io.table import is_table, open_like, open_table
 
 _NO_BATCHES = "there are no rows: the function yielded no batches"
+_YIELD = "with a function as X, yield (X, y) or (X, y, weights) or (X, y, weights, offset)"
 
 
-def open_source(
-    X: Any,
-    y: Any,
-    features: Any = None,
-    categorical: Any = None,
-    weights: Any = None,
-    groups: Any = None,
-    gather: Gather = alone,
-    domain: Domain = ANY_NUMBER,
-    intercept: bool = True,
-) -> Source:
+def open_source(X: Any, y: Any, roles: Roles, gather: Gather = alone) -> Source:
     """The rows of a fit, from anything that `fit` takes as X."""
-    check_indexes(X, y=y, weights=weights, groups=groups)
+    if is_constant(roles.offset):
+        return with_constant(open_source(X, y, roles._replace(offset=None), gather), roles.offset)
+    beside = (roles.weights, roles.offset, *roles.groups)
+    _check_indexes(X, y, roles)
+    by_name = any(part is not None for part in (roles.features, roles.categorical, roles.formula))
     if paths := libsvm_paths(X):
-        if not (y is None and features is None and categorical is None):
+        if y is not None or by_name:
             raise DataError(
                 f"{paths[0]} holds its own target, and has no columns to choose by name"
             )
-        X, y, read = read_libsvm(paths, domain, gather, Reading())
-        return replace(open_source(X, y, None, None, weights, groups, gather), reading=read)
+        X, y, read = read_libsvm(paths, roles.domain, gather, Reading())
+        rows = open_source(X, y, roles, gather)
+        return replace(rows, reading=replace(rows.reading, first_index=read.first_index))
     if is_table(X):
-        return open_table(X, y, features, categorical, weights, groups, gather, domain, intercept)
-    if features is not None or categorical is not None or str in map(type, (y, weights, groups)):
+        return open_table(X, y, roles, gather)
+    if by_name or str in map(type, (y, *beside)):
         raise DataError("only a data frame or a file has columns to choose by name")
     if callable(X):
-        if not (y is None and weights is None and groups is None):
-            raise DataError("with a function as X, yield (X, y) or (X, y, weights) and no labels")
-        rows = open_batches(X, gather)
+        if any(part is not None for part in (y, *beside)):
+            raise DataError(_YIELD + " and no labels")
+        rows = open_batches(X, roles.labels, [], gather)
     elif isinstance(X, Iterator):
         raise DataError("X is an iterator, which can be read once: pass a function that makes it")
     elif y is None:
         raise DataError("y is missing: an array X needs an array of targets")
     else:
-        rows = open_arrays(X, y, weights, groups, gather)
+        rows = open_arrays(X, y, roles, [], gather)
     rows = _agreed(rows, gather)
     if not rows.targets:
         raise DataError("y has no columns")
@@ -75,24 +72,57 @@ def _agreed(rows: Source, gather: Gather) -> Source:
     return replace(rows, columns=columns, targets=targets)
 
 
+def _check_indexes(X: Any, y: Any, roles: Roles) -> None:
+    check_indexes(X, y=y, weights=roles.weights, offset=roles.offset)
+    for labels in roles.groups:
+        check_indexes(X, groups=labels)
+
+
 def open_as(
     X: Any,
     columns: tuple[Column, ...],
     reading: Reading,
-    y: Any = None,
-    weights: Any = None,
+    y: Any,
+    roles: Roles,
     unseen: Literal["error", "nan", "skip"] = "error",
-    domain: Domain = ANY_NUMBER,
 ) -> Source:
     """Rows with the columns of an earlier fit: by name from a table, by position otherwise."""
-    check_indexes(X, y=y, weights=weights)
+    if is_constant(constant := roles.offset):
+        rest = replace(reading, offset=False), y, roles._replace(offset=None), unseen
+        return with_constant(open_as(X, columns, *rest), constant)
+    if roles.offset is None and isinstance(reading.offset, str) and is_table(X):
+        roles = roles._replace(offset=reading.offset)
+    rows = _open_as(X, columns, reading, y, roles, unseen)
+    if reading.offset and not rows.reading.offset:
+        raise DataError(
+            "the model was fitted with an offset: give these rows theirs with offset=, or use "
+            "offset=0 for none"
+        )
+    return rows
+
+
+def _open_as(
+    X: Any,
+    columns: tuple[Column, ...],
+    reading: Reading,
+    y: Any,
+    roles: Roles,
+    unseen: Literal["error", "nan", "skip"],
+) -> Source:
+    _check_indexes(X, y, roles)
     inputs = sum(column.width for column in columns)
     if paths := libsvm_paths(X):
-        X, own, _ = read_libsvm(paths, domain, alone, reading, inputs)
+        X, own, _ = read_libsvm(paths, roles.domain, alone, reading, inputs)
         y = own if isinstance(y, list) and y == ["y"] else y
     if is_table(X):
-        return open_like(X, columns, reading, y, weights, unseen, domain)
-    rows = open_batches(X, alone) if callable(X) else open_arrays(X, y, weights, None, alone)
+        return open_like(X, columns, reading, y, roles, unseen)
+    roles = roles if reading.classes else roles._replace(labels="never")
+    if not callable(X):
+        rows = open_arrays(X, y, roles, reading.classes, alone)
+    elif roles.weights is None and roles.offset is None:
+        rows = open_batches(X, roles.labels, reading.classes, alone)
+    else:
+        raise DataError(_YIELD)
     if callable(X) and not rows.columns:
         raise DataError(_NO_BATCHES)
     if rows.inputs != inputs:

@@ -1,5 +1,6 @@
 """Frames and files as a `Source`: choose the columns by name, then read them in blocks."""
 
+import math
 import os
 import re
 from collections import Counter
@@ -11,10 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gdjax.data.block import ANY_NUMBER, Column, Domain, Reading, Source, default_names, singly
+from gdjax.data.block import Column, Labels, Reading, Roles, Source, default_names, singly
 from gdjax.data.hosts import Gather, alone
 from gdjax.errors import DataError, warn
-from gdjax.io.cells import by_value
+from gdjax.io.cells import BOOLEANS, by_value
 from gdjax.io.encode import BlockReader, Encoding
 from gdjax.io.file import File
 from gdjax.io.frames import is_frame
@@ -34,51 +35,48 @@ def is_table(source: object) -> bool:
     return isinstance(source, str | os.PathLike | File) or is_frame(source)
 
 
-def open_table(
-    source: Any,
-    target: Any,
-    features: Any = None,
-    categorical: Any = None,
-    weights: Any = None,
-    groups: Any = None,
-    gather: Gather = alone,
-    domain: Domain = ANY_NUMBER,
-    intercept: bool = True,
-) -> Source:
+def open_table(source: Any, target: Any, wanted: Roles, gather: Gather = alone) -> Source:
     """A table's complete rows, for a fit.
 
-    `target`, `weights` and `groups` each name columns or hold values for each row. `features`
-    defaults to the other columns. `gather` returns every host's value of its argument.
+    The features default to the columns that have no other role. `gather` returns every host's
+    value of its argument.
     """
     table = Table(source)
-    roles = _choose(table, target, features, categorical, weights, groups)
+    roles = _choose(table, target, wanted)
     names, *others = gather(roles.features)  # host 0 gives their order and spelling
     for other in others:
         if differing := _not_in_both(names, other):
             raise DataError(f"not every host has {differing}: list the columns to use in features")
     named = [name for name in names if table.name(name) in roles.categorical]
-    table.use([n for n in (*names, *roles.targets, roles.weights) if n and n not in named])
+    always = list(roles.targets) if wanted.labels == "always" else []
+    used = (*names, *roles.targets, roles.weights, roles.offset)
+    table.use([name for name in used if name and name not in (*named, *always)])
     marks = filter(None, gather(table.dialect.reading.decimal))  # any host's files may show it
     table.dialect.reading.decimal = next(marks, None)
-    unlisted = set(names if features is None else ())
-    found = find_columns(table, [*names, *roles.targets], named, unlisted, gather)
-    columns, targets = found[: len(names)], _as_targets(found[len(names) :])
+    unlisted = set(names if wanted.features is None else ())
+    found = find_columns(table, [*names, *roles.targets], [*named, *always], unlisted, gather)
+    columns, targets = found[: len(names)], _as_targets(found[len(names) :], wanted.labels)
     first = next((column for column in columns if column.kind == "category"), None)
-    if not intercept:  # the first category's indicators take the intercept's place
+    if not wanted.intercept:  # the first category's indicators take the intercept's place
         columns = tuple(replace(c, reference=False) if c is first else c for c in columns)
-    grouping = Column(roles.groups, "category") if roles.groups else None
-    encoding = Encoding(columns, targets, roles.weights, grouping, domain=domain)
-    return _rows(table, with_levels(table, encoding, Named(named, unlisted), gather), roles.targets)
+    groups = tuple(Column(name, "category") for name in roles.groups)
+    encoding = Encoding(
+        columns, targets, roles.weights, groups, "error", wanted.domain, roles.offset
+    )
+    encoding = with_levels(table, encoding, Named(named, unlisted, wanted.labels), gather)
+    reading = table.dialect.reading
+    reading.offset = roles.offset in table.attached or roles.offset or False
+    reading.classes = [label for c in encoding.classes for label in _as_classes(c.levels)]
+    return _rows(table, encoding, roles.targets)
 
 
 def open_like(
     source: Any,
     columns: tuple[Column, ...],
-    reading: Reading | None = None,
-    target: Any = None,
-    weights: Any = None,
+    reading: Reading,
+    target: Any,
+    wanted: Roles,
     unseen: Literal["error", "nan", "skip"] = "error",
-    domain: Domain = ANY_NUMBER,
 ) -> Source:
     """A table as the columns of an earlier fit.
 
@@ -89,19 +87,26 @@ def open_like(
         raise DataError(f"unseen must be 'error' or 'nan', not {unseen!r}")
     table = Table(source, reading)
     targets = {} if target is None else _targets(table, target)
-    weights = _single(table, weights, "weights")
+    weights = _single(table, wanted.weights, "weights")
+    offset = _single(table, wanted.offset, "offset")
     columns = singly(columns)
     names = [column.name for column in columns]
-    others = [name for name in table.parts[0].names if name not in (*targets, weights)]
+    others = [name for name in table.parts[0].names if name not in (*targets, weights, offset)]
     if names == default_names("x", len(others)) and others == list(map(str, range(len(others)))):
         columns = tuple(map(Column, others))  # neither side has names, so positions match
     for column in columns:
         table.name(column.name)
     numeric = [column.name for column in columns if column.kind != "category"]
-    table.use([name for name in (*numeric, *targets, weights) if name])
+    numeric += [] if reading.classes else targets
+    table.use([name for name in (*numeric, weights, offset) if name])
     batch = _first_batch(table, list(targets)) if targets else None
     found = [Column(name, (batch and batch.kind(name)) or "number") for name in targets]
-    encoding = Encoding(columns, _as_targets(found), weights, None, unseen, domain)
+    if reading.classes and (wanted.labels == "always" or any(c.kind == "category" for c in found)):
+        levels = tuple(str(c).lower() if isinstance(c, bool) else str(c) for c in reading.classes)
+        found = [Column(name, "category", levels) for name in targets]
+    as_targets = _as_targets(found, wanted.labels if reading.classes else "never")
+    table.dialect.reading.offset, table.dialect.reading.classes = bool(offset), reading.classes
+    encoding = Encoding(columns, as_targets, weights, (), unseen, wanted.domain, offset)
     return _rows(table, encoding, targets)
 
 
@@ -120,20 +125,36 @@ def text_columns(source: Any, names: Sequence[str]) -> Iterator[Any]:
 
 def _rows(table: Table, encoding: Encoding, targets: dict[str, str]) -> Source:
     read = BlockReader(table, encoding)
-    labels = encoding.groups.levels if encoding.groups else ()
+    first, second = (*(column.levels for column in encoding.groups), (), ())[:2]
     return Source(
         read,
         encoding.columns,
         tuple(targets.values()),
-        labels,
+        first,
         read.left_out,
         table.dialect.reading,
+        second_groups=second,
     )
 
 
-def _as_targets(columns: Sequence[Column]) -> tuple[Column, ...]:
-    """A target is a duration or else a number."""
-    return tuple(c if c.kind == "duration" else Column(c.name) for c in columns)
+def _as_targets(columns: Sequence[Column], labels: Labels) -> tuple[Column, ...]:
+    """A target is a duration, a category if the loss takes labels, or else a number."""
+    labelled = labels != "never" and len(columns) == 1
+    kept = ("duration", "category") if labelled else ("duration",)
+    return tuple(c if c.kind in kept else Column(c.name) for c in columns)
+
+
+def _as_classes(levels: Sequence[str]) -> Sequence[Any]:
+    """Levels are text. Those that spell numbers or booleans become such again."""
+    if all(level in BOOLEANS for level in levels):
+        return [bool(BOOLEANS[level]) for level in levels]
+    for kind in (int, float):
+        with suppress(ValueError):
+            numbers = list(map(kind, levels))
+            spelt = [str(number).removesuffix(".0") for number in numbers]
+            if spelt == list(levels) and all(map(math.isfinite, numbers)):
+                return numbers
+    return levels
 
 
 def _first_batch(table: Table, names: Sequence[str]) -> Batch | None:
@@ -141,24 +162,31 @@ def _first_batch(table: Table, names: Sequence[str]) -> Batch | None:
         return next(batches, None)
 
 
-class _Roles(NamedTuple):
+class _Chosen(NamedTuple):
+    """The columns that fill the roles."""
+
     features: list[str]
     categorical: list[str]
     targets: dict[str, str]  # the name of each, by its key in a batch
     weights: str | None
-    groups: str | None
+    offset: str | None
+    groups: list[str]
 
 
-def _choose(
-    table: Table, target: Any, features: Any, categorical: Any, weights: Any, groups: Any
-) -> _Roles:
+def _choose(table: Table, target: Any, wanted: Roles) -> _Chosen:
+    features, categorical = wanted.features, wanted.categorical
     if target is None:
         columns = listed(filter(None, table.parts[0].names), 12)
         raise DataError(f"name the target, the column to predict: {table.label} has {columns}")
     targets = _targets(table, target)
-    weights, groups = _single(table, weights, "weights"), _single(table, groups, "groups")
+    weights = _single(table, wanted.weights, "weights")
+    offset = _single(table, wanted.offset, "offset")
+    ways = zip(wanted.groups, ("groups", "second groups"), strict=False)
+    groups = [str(_single(table, values, role)) for values, role in ways]
     if features is None:
-        features = _other_columns(table, {*targets, weights, groups, *_passed_again(table)})
+        features = _other_columns(
+            table, {*targets, weights, offset, *groups, *_passed_again(table)}
+        )
     else:
         features = _names(table, features)
     categorical = [] if categorical is None else _names(table, categorical)
@@ -166,7 +194,7 @@ def _choose(
         raise DataError(f"{name!r} is both the target and a feature")
     for name in set(categorical) - set(features):
         raise DataError(f"{name!r} is named in categorical, but is not a feature")
-    return _Roles(features, categorical, targets, weights, groups)
+    return _Chosen(features, categorical, targets, weights, offset, groups)
 
 
 def _is_name(value: object) -> bool:

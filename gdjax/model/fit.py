@@ -37,11 +37,13 @@ def fit(
     X: Any,
     y: Any = None,
     *,
+    formula: Any = None,
     features: Any = None,
     categorical: Any = None,
     degree: Degree = 1,
     intercept: bool = True,
     weights: Any = None,
+    offset: Any = None,
     loss: str | RowLoss = "squared",
     l2: float = 0.0,
     l1: float = 0.0,
@@ -63,10 +65,12 @@ def fit(
         X: an array (m,) or (m, n), which may be sparse; a data frame, path, glob or `File`; or a
             function that returns a fresh iterator of (X, y) or (X, y, weights) batches.
         y: an array (m,) or (m, k), or the name or names of a table's target columns.
+        formula: for a table, the target and the terms, as in "np.log(y) ~ x * group".
         features: a table's input columns; by default, all the others.
         categorical: a table's numeric columns to treat as categories.
         degree: for all numeric columns with their cross terms, or per column, as in {"hour": 3}.
         weights: one for each row, or the name of their column. Rows of weight 0 are left out.
+        offset: a known part of each row's h, such as the log of an exposure; or its column's name.
         loss: "squared", "huber", `huber(delta)`, "logistic", "poisson", or a JAX function
             loss(prediction, y) that returns one value for each row.
         standardize: penalise terms scaled to unit standard deviation.

@@ -11,11 +11,13 @@ from gdjax.data.block import Column, Source
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import named
 from gdjax.data.hosts import together
+from gdjax.data.offsets import moved_to_y
 from gdjax.design.terms import Terms, choose_terms
 from gdjax.errors import DataError
 from gdjax.io.source import open_source
 from gdjax.io.table import is_table
-from gdjax.model.options import COVARIANCES, Options
+from gdjax.model.inference.kinds import NAMED, groupings
+from gdjax.model.options import Options
 
 
 @contextmanager
@@ -26,18 +28,15 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
     """
     with together(isinstance(options.device, jax.Device)) as gather, np.errstate(all="ignore"):
         devices = None if options.device is None else named(options.device)
-        clusters = options.clusters
-        if options.cov is None or (isinstance(clusters, str) and not is_table(X)):
-            known = ", ".join(map(repr, COVARIANCES))
+        clusters = groupings(options.cov)
+        if options.cov is None or (clusters and isinstance(options.cov, str) and not is_table(X)):
+            known = ", ".join(map(repr, NAMED))
             raise DataError(f"cov must be {known} or cluster labels, not {options.cov!r}")
-        chosen = options.features, options.categorical, options.weights
-        groups = clusters if labels is None else labels
-        source = open_source(
-            X, y, *chosen, groups, gather, options.row_loss.domain, options.intercept
-        )
+        source = open_source(X, y, options.roles(clusters if labels is None else (labels,)), gather)
+        source = moved_to_y(source) if options.row_loss.of_residual else source
         terms = terms_of(source.columns, len(source.targets), options)
         options.start(terms.count, len(source.targets))  # refuses a wrong shape before any pass
-        if labels is None and clusters is not None and len(source.groups) == 1:
+        if labels is None and clusters and len(source.groups) == 1:
             raise DataError("clustered errors need at least 2 clusters")
         yield Dataset(source, width_of(source, terms), devices, gather), terms
 

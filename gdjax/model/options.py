@@ -11,12 +11,12 @@ from gdjax.arrays import A, Floats, namespace
 from gdjax.core.arguments import Schedule, check_update, rate, real_number, whole_number
 from gdjax.core.losses import Loss, RowLoss, as_loss
 from gdjax.data.arrays import as_numbers
+from gdjax.data.block import Roles
 from gdjax.design.terms import Degree, Terms
 from gdjax.errors import DataError, suggestion
+from gdjax.model.inference.kinds import kind_of
 from gdjax.solvers.plain_descent import Update
 from gdjax.solvers.problem import Specification
-
-COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3")
 
 
 def listed(name: str, values: Any) -> list[Any]:
@@ -33,11 +33,13 @@ def listed(name: str, values: Any) -> list[Any]:
 class Options:
     """See `fit`."""
 
+    formula: Any = None
     features: Any = None
     categorical: Any = None
     degree: Degree = 1
     intercept: bool = True
     weights: Any = None
+    offset: Any = None
     loss: str | RowLoss = "squared"
     l2: float = 0.0
     l1: float = 0.0
@@ -92,15 +94,12 @@ class Options:
 
     @property
     def covariance(self) -> str:
-        """One of COVARIANCES, or "clustered" if `cov` holds labels or names their column."""
-        spelt = {name.lower(): name for name in COVARIANCES}
-        return (
-            spelt.get(self.cov.lower(), "clustered") if isinstance(self.cov, str) else "clustered"
-        )
+        return kind_of(self.cov)
 
-    @property
-    def clusters(self) -> Any:
-        return self.cov if self.covariance == "clustered" else None
+    def roles(self, groups: tuple[Any, ...]) -> Roles:
+        loss, chosen = self.row_loss, (self.features, self.categorical, self.formula)
+        beside = self.weights, self.offset, groups
+        return Roles(*chosen, *beside, loss.domain, loss.labels, bool(self.intercept))
 
     def specification(self, terms: Terms) -> Specification:
         intercept, standardize = bool(self.intercept), bool(self.standardize)

@@ -9,9 +9,10 @@ import numpy as np
 
 from gdjax.arrays import Array, Floats
 from gdjax.core.losses import Loss
-from gdjax.data.block import Block, Column, Reading, Source
+from gdjax.data.block import Block, Column, Reading, Roles, Source
 from gdjax.data.compact import Compact
 from gdjax.data.dataset import Dataset
+from gdjax.data.offsets import moved_to_y
 from gdjax.design.design import Design
 from gdjax.design.scaling import first_fault
 from gdjax.errors import DataError
@@ -43,13 +44,19 @@ class Predictor:
         """h (b, k) in the user's units."""
         return np.asarray(self.design.targets.undo(self.design.values(X, self.beta, self.slices)))
 
-    def labelled(self, X: Any, y: Any, weights: Any) -> Source:
+    def roles(self, weights: Any, offset: Any) -> Roles:
+        return Roles(
+            weights=weights, offset=offset, domain=self.loss.domain, labels=self.loss.labels
+        )
+
+    def labelled(self, X: Any, y: Any, weights: Any, offset: Any = None) -> Source:
         """Rows with this model's columns and targets, leaving out those that it cannot predict."""
         if callable(X) and not (y is None and weights is None):
             raise DataError("with a function as X, yield (X, y) or (X, y, weights)")
         if y is None and not callable(X):
             raise DataError("y is missing: an array X needs an array of targets")
-        rows = open_as(X, self.columns, self.reading, y, weights, "skip", self.loss.domain)
+        rows = open_as(X, self.columns, self.reading, y, self.roles(weights, offset), "skip")
+        rows = moved_to_y(rows) if self.loss.of_residual else rows
         if len(rows.targets) != (k := len(self.design.targets.scale)):
             raise DataError(f"the model has {k} targets, but y has {len(rows.targets)}")
         return rows
@@ -57,16 +64,19 @@ class Predictor:
     def predictions(
         self,
         X: Any,
+        offset: Any,
         unseen: Literal["error", "nan"],
         reach: Callable[[Array | Compact], Floats] | None,
     ) -> Iterator[Floats]:
         """For each block in order, h (1, b, k); or (3, b, k) with h ∓ reach(X)."""
         if unseen not in ("error", "nan"):
             raise DataError(f"unseen must be 'error' or 'nan', not {unseen!r}")
-        rows, gaps_allowed = open_as(X, self.columns, self.reading, unseen=unseen), is_table(X)
+        rows = open_as(X, self.columns, self.reading, None, self.roles(None, offset), unseen)
+        gaps_allowed = is_table(X)
 
         def evaluate(block: Block) -> tuple[Floats, tuple[int, str] | None]:
             h = self.linear(block.X)
+            h = h if block.offset is None else h + block.offset[:, None]
             sound = gaps_allowed or math.isfinite(h.sum())
             fault = None if sound else first_fault(block, rows, self.loss)
             if reach is None:

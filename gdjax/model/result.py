@@ -122,6 +122,7 @@ class Fit:
         interval: Literal["mean", "prediction"] | None = None,
         level: float = 0.95,
         *,
+        offset: Any = None,
         unseen: Literal["error", "nan"] = "error",
     ) -> Any:
         """The mean response for each row: an array, or an `Interval` of three if one is asked for.
@@ -130,7 +131,8 @@ class Fit:
         A "prediction" interval is for one new row of weight 1.
         """
         blocks = [np.zeros((1 if interval is None else 3, 0, *self.theta.shape[1:]))]
-        parts = np.concatenate([*blocks, *self.predict_blocks(X, interval, level, unseen)], axis=1)
+        blocks += self.predict_blocks(X, interval, level, unseen, offset)
+        parts = np.concatenate(blocks, axis=1)
         return parts[0] if interval is None else Interval(*parts)
 
     def predict_blocks(
@@ -139,6 +141,7 @@ class Fit:
         interval: str | None = None,
         level: float = 0.95,
         unseen: Literal["error", "nan"] = "error",
+        offset: Any = None,
     ) -> Iterator[Floats]:
         """`predict` in flat memory: blocks (1, b), or (3, b) with the interval's two ends."""
         if interval not in (None, "mean", "prediction"):
@@ -158,19 +161,19 @@ class Fit:
                 deviations = known.of_predictions(self.model.design, rows, self.model.slices)
                 return np.asarray(critical * np.hypot(deviations, scatter))
 
-        for ends in self.model.predictions(X, unseen, reach):
+        for ends in self.model.predictions(X, offset, unseen, reach):
             with np.errstate(over="ignore"):
                 means = self.model.loss.mean(ends)
             yield self._by_target(means)
 
-    def score(self, X: Any, y: Any = None, weights: Any = None) -> Score:
+    def score(self, X: Any, y: Any = None, weights: Any = None, offset: Any = None) -> Score:
         """R², RMSE and the mean loss on any rows. In a table, y defaults to the fitted targets."""
-        return score(self.model, self.rows_of(X, y, weights))
+        return score(self.model, self.rows_of(X, y, weights, offset))
 
-    def rows_of(self, X: Any, y: Any, weights: Any) -> Source:
+    def rows_of(self, X: Any, y: Any, weights: Any, offset: Any = None) -> Source:
         """Any source, as the blocks that `score`, `verify` and the plots read."""
         y = list(self.targets) if y is None and is_table(X) else y
-        return self.model.labelled(X, y, weights)
+        return self.model.labelled(X, y, weights, offset)
 
     def table(self, level: float = 0.95) -> dict[str, Any]:
         """Columns with a row for each coefficient, as `pandas.DataFrame` and Polars take them."""

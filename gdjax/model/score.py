@@ -45,7 +45,8 @@ def misses(
     block = design.weighed(block)
     h = design.values(block.X, beta, slices)
     y, root = design.targets.apply(block.y, exact=False), root_weights(block)
-    centred, missed = (y - pivot[:, None]) * root[None], (y - loss.mean(h)) * root[None]
+    mean = loss.mean(h if block.offset is None else h + block.offset[None])
+    centred, missed = (y - pivot[:, None]) * root[None], (y - mean) * root[None]
     of_loss = None if loss.quadratic else differentiate(h[0], block, pivot[0], loss, False).sums
     sums = matmul(root, root), matmul(centred, root), row_squares(centred), row_squares(missed)
     return Misses((root != 0).sum(), *sums, of_loss)

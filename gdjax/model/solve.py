@@ -109,7 +109,7 @@ def solve(
         raise DataError("l2 and l1 must be numbers, not None")
     given = {"X": X, "y": y, "weights": weights, "theta0": theta0}
     *parts, start = (None if a is None else _numbers(a, name) for name, a in given.items())
-    check_shapes(block := Block._make([*parts, None]))
+    check_shapes(block := Block._make([*parts, None, None]))
     n, k = (int(np.prod(part.shape[1:])) for part in (block.X, block.y))
     if not (len(block.y) and k):
         raise DataError(f"there are no rows or no targets: y has shape {block.y.shape}")

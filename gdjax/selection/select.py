@@ -18,6 +18,7 @@ from gdjax.io.frames import is_frame
 from gdjax.io.libsvm import libsvm_paths
 from gdjax.io.table import is_table
 from gdjax.model.fit import fit_rows
+from gdjax.model.inference.kinds import groupings
 from gdjax.model.inputs import has_target_axis, opened, terms_of, width_of
 from gdjax.model.options import Options, listed
 from gdjax.model.result import Fit
@@ -160,7 +161,7 @@ def select(
             replace(chosen, degree=candidates[i], l2=penalties[j]),
             has_target_axis(rows, y),
         )
-        if labels is None or chosen.clusters is None:
+        if labels is None or not groupings(chosen.cov):
             dataset = replace(dataset, width=width_of(rows, models[i]))
             fit = fit_rows(dataset, models[i], chosen, matrix)
         else:  # the rows are grouped by fold, and the standard errors need them by cluster
@@ -182,7 +183,12 @@ def _labels(X: Any, folds: Any, options: Options) -> Any:
         return None
     if not is_table(X):
         raise DataError(f"folds must be a count, 'forward' or a label for each row, not {folds!r}")
-    if isinstance(options.clusters, str) and options.cov != folds and options.features is None:
+    if (
+        isinstance(options.cov, str)
+        and groupings(options.cov)
+        and options.cov != folds
+        and options.features is None
+    ):
         raise DataError("with one column of folds and another of clusters, list the features")
     return folds
 

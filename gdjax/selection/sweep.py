@@ -11,6 +11,8 @@ import numpy as np
 from gdjax.arrays import EPS, Floats, Ints, Tree
 from gdjax.core.arguments import arrays, batch_rows
 from gdjax.core.gradient_descent import GradientDescent
+from gdjax.data.block import Roles
+from gdjax.data.offsets import moved_to_y
 from gdjax.design.terms import check_factorable
 from gdjax.errors import DataError
 from gdjax.io.source import open_as
@@ -115,8 +117,10 @@ def _held_out(plain: PlainDescent, X: Any, y: Any, weights: Any) -> PlainDescent
     try:
         if y is None and not callable(X):
             raise DataError("y is missing")
-        domain = unpenalised.loss.domain
-        source = open_as(X, like.columns, replace(like.reading), y, weights, "skip", domain)
+        loss = unpenalised.loss
+        roles = Roles(weights=weights, domain=loss.domain, labels=loss.labels)
+        source = open_as(X, like.columns, replace(like.reading), y, roles, "skip")
+        source = moved_to_y(source) if loss.of_residual else source
         if len(source.targets) != len(like.targets):
             raise DataError(f"y has {len(source.targets)} targets, not {len(like.targets)}")
         dataset = replace(plain.dataset, source=source)

@@ -82,8 +82,9 @@ def _differentiate(
 
 
 def differentiate(h: Array, block: Block, pivot: Array, loss: Loss, second: bool) -> Derivatives:
-    """Of the loss at the predictions h (b,), on the host or on a device."""
+    """Of the loss at h (b,) plus any offset, on the host or on a device."""
     rows, xp = len(h), namespace(h)
+    h = h if block.offset is None else h + block.offset
     parts = [h, block.y[:, 0], xp.ones(rows) if block.weights is None else block.weights]
     if xp is not np:
         return Derivatives(*_differentiate(*parts, pivot, loss, second))
@@ -123,6 +124,7 @@ def loss_sums(
     h = rounded(combine(terms, beta, slices))[0]
     if stretch is not None:
         y = block.y[:, 0].astype(h.dtype)
+        y = y if block.offset is None else y - block.offset
         h = y + (h - y) / stretch
     sums, scores, curvatures = differentiate(h, block, pivot, loss, second)
     columns = terms if whitener is None else rounded(combine(terms, whitener, slices))

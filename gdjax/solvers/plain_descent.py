@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax.arrays import EPS, TINY, Array, Floats, matmul
@@ -96,10 +97,13 @@ class Shared(NamedTuple):
 
 
 @lru_cache(maxsize=32)
-def _objective(loss: Loss, proximal: bool) -> Callable[..., jax.Array]:
+def _objective(loss: Loss, proximal: bool, offset: bool) -> Callable[..., jax.Array]:
+    """An offset is a last column of X, whose coefficient stays at 1."""
+
     def value(theta: jax.Array, X: Any, y: Array, w: Array | None, shared: Shared) -> jax.Array:
-        X = X.as_bcoo(len(y), len(theta)) if isinstance(X, Entries) else X
-        return objective(cost(theta, X, y, w, loss), shared.penalty, theta, proximal)
+        whole = jnp.concatenate([theta, jnp.ones_like(theta[:1])]) if offset else theta
+        X = X.as_bcoo(len(y), len(whole)) if isinstance(X, Entries) else X
+        return objective(cost(whole, X, y, w, loss), shared.penalty, theta, proximal)
 
     return value
 
@@ -158,6 +162,7 @@ class PlainDescent:
                 np.empty((len(block.X), terms.count)),
             )
             X[:, 0], X[:, 1:] = 1, terms.evaluate(columns, columns).T
+            X = X if block.offset is None else np.column_stack([X, block.offset])
             weights = None if block.weights is None else block.weights.astype(float)
             return Block(X if intercept else X[:, 1:], block.y.astype(float), weights)
 
@@ -170,7 +175,7 @@ class PlainDescent:
         if not all(blocks) or not any(len(block.X) for block in blocks if block):
             dataset.sample(1)  # between them, these two raise with the cause and the place
             survey_all(dataset, loss)
-        X, y, weights, _ = joined([block for block in blocks if block])
+        X, y, weights, *_ = joined([block for block in blocks if block])
         return X, y, None if weights is None else weights / weights.max()
 
     @cached_property
@@ -187,7 +192,9 @@ class PlainDescent:
     @property
     def objective(self) -> Callable[..., jax.Array]:
         """J(theta, *data, shared)."""
-        return _objective(self.specification.loss, self.update.optimizer is None)
+        loss = self.specification.loss
+        offset = bool(self.dataset.source.reading.offset) and not loss.of_residual
+        return _objective(loss, self.update.optimizer is None, offset)
 
     @property
     def shared(self) -> Shared:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gdjax.arrays import EPS
 from gdjax.core.objective import gradient
+from gdjax.data.block import Roles
 from gdjax.data.dataset import TPU_ROUNDOFF, Dataset
 from gdjax.data.devices import Device, float64_on
 from gdjax.io.source import open_source
@@ -82,7 +83,7 @@ def _logistic(device: Device) -> Check:
     X = rng.normal(size=(512, 3))
     y = (X @ [1, -2, 0.5] + rng.logistic(size=len(X)) > 1).astype(float)
     result = fit(X, y, loss="logistic", device=device)
-    found = audit(result, Dataset(open_source(X, y), X.shape[1] + 2, [device]))
+    found = audit(result, Dataset(open_source(X, y, Roles()), X.shape[1] + 2, [device]))
     if not result.converged:
         return found["theta"]._replace(verdict="wrong", note="the fit did not converge")
     return next((check for check in found.checks if check.verdict != "ok"), found["theta"])

@@ -31,6 +31,8 @@ class LargePlainDescent(PlainDescent):
 
     @cached_property
     def data(self) -> tuple[Any, Array, Array | None]:
+        from scipy import sparse
+
         design, dataset = self.problem.design, self.problem.passes.dataset
         if design.dense_columns is None:
             return self.dense_rows()
@@ -40,10 +42,13 @@ class LargePlainDescent(PlainDescent):
         def expand(block: Block) -> Block:
             block = plain.weighed(block)
             matrix = plain.matrix(block.X)
-            return block._replace(X=Sparse.of(matrix.as_scipy()[:, matrix.slots[design.first :]]))
+            columns = matrix.as_scipy()[:, matrix.slots[design.first :]]
+            if block.offset is not None:
+                columns = sparse.hstack([columns, sparse.csr_array(block.offset[:, None])])
+            return block._replace(X=Sparse.of(columns))
 
         shares = dataset.gather(list(dataset.scan(expand)))
-        X, y, weights, _ = joined([block for share in shares for block in share])
+        X, y, weights, *_ = joined([block for share in shares for block in share])
         return (
             _entries(X.as_scipy(), by_rows=bool(self.update.batch_size)),
             y.astype(float),
