@@ -45,6 +45,11 @@ class Loss:
     def __call__(self, prediction: jax.Array, y: jax.Array) -> jax.Array:
         return self.function(prediction, y)
 
+    @property
+    def per_class(self) -> bool:
+        """Whether a row has a prediction for each class, along the last axis."""
+        return self.labels == "always"
+
     def mean(self, prediction: A) -> A:
         """The mean response: a probability, a rate, or the prediction itself."""
         return self.likelihood.mean(prediction) if self.likelihood else prediction
@@ -102,6 +107,25 @@ poisson = Loss(
 )
 
 
+def _softmax(h: A) -> A:
+    odds = _exp(h - h.max(axis=-1, keepdims=True))
+    shares: A = odds / odds.sum(axis=-1, keepdims=True)
+    return shares
+
+
+def _cross_entropy(h: jax.Array, y: jax.Array) -> jax.Array:
+    """For h and y (m, K), where y is 1 at the row's class. Its sum over the classes is the loss."""
+    return -y * jax.nn.log_softmax(h)
+
+
+multinomial = Loss(
+    "multinomial",
+    _cross_entropy,
+    likelihood=Likelihood(_softmax, _cross_entropy, jnp.zeros_like),
+    labels="always",
+)
+
+
 def huber(delta: float = 1.0) -> Loss:
     """The loss r²/2 for residuals |r| ≤ δ, and δ(|r| − δ/2) beyond, which resists outliers."""
     if delta is None or isinstance(delta, jax.core.Tracer):
@@ -125,7 +149,7 @@ def as_loss(loss: str | RowLoss) -> Loss:
         return Loss(
             "custom", loss if isinstance(loss, Hashable) else partial(loss), trace=_trace(loss)
         )
-    known = {each.name: each for each in (squared, huber(1.0), logistic, poisson)}
+    known = {each.name: each for each in (squared, huber(1.0), logistic, multinomial, poisson)}
     if not isinstance(loss, str) or loss not in known:
         raise DataError(f"unknown loss {loss!r}; {suggestion(str(loss), known)}")
     return known[loss]

@@ -169,7 +169,7 @@ def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
             change = np.vdot(found.gradient + np.asarray(found.hessian) @ move / 2, move)
             excess = max(found.sums.excess + change * sums.weight, 0)
         cost = costs[-1] if at is end else found.loss + problem.penalty_at(at)
-        return sums.statistics(cost, found.sums.missed_squared, excess, scale)
+        return sums.statistics(cost, found.sums.missed_squared, excess, scale, evaluate.pivot)
 
     return Minimum(
         problem,

@@ -106,11 +106,14 @@ class LossSums(NamedTuple):
             return float(1 / (self.weight * scale))
         return float(self.score_squared / self.curvature / max(1, self.rows - rank))
 
-    def statistics(self, cost: float, missed: float, excess: float, scale: Array) -> Statistics:
+    def statistics(
+        self, cost: float, missed: float, excess: float, scale: Array, pivot: Array
+    ) -> Statistics:
         """At a point with these `missed_squared` and `excess`, for weights of this scale."""
         total = self.target_squared - self.target**2 / self.weight
         figures = share_explained(np.array(missed), total), -(excess + self.saturated) * scale
-        return Statistics(cost, *(np.reshape(each, 1) for each in (*figures, 2 * excess * scale)))
+        more = 2 * excess * scale, pivot + self.target / self.weight
+        return Statistics(cost, *(np.reshape(each, 1) for each in (*figures, *more)))
 
 
 class Extent(NamedTuple):

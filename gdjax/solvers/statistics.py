@@ -16,6 +16,7 @@ class Statistics(NamedTuple):
     r2: Floats
     log_likelihood: Floats
     deviance: Floats  # for the squared loss, Σwr²
+    mean: Floats | None = None  # of y, for other losses; or each class's share of the rows
 
 
 class Counts(NamedTuple):

@@ -264,7 +264,9 @@ class LargeDescent:
             figures = statistics.of_squares(cost, r2, details, design, counts)
         else:
             excess = details.excess if problem.wanted.loss.likelihood else math.nan
-            figures = details.statistics(cost, details.missed_squared, excess, design.weight_scale)
+            figures = details.statistics(
+                cost, details.missed_squared, excess, design.weight_scale, self._mean_y
+            )
         return Estimate(
             design=design,
             beta=end.beta[problem.slots],
