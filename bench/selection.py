@@ -1,4 +1,4 @@
-"""`select` against GridSearchCV."""
+"""`select` against GridSearchCV and LassoCV."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.testing import assert_allclose
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LassoCV, Ridge
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
@@ -50,6 +50,28 @@ def selections() -> Iterator[list[str]]:
         yield compared(f"{rows:,}", timings, rtol=1 / rows)
 
 
+def path(shared: float) -> list[str]:
+    """Columns in many units, far from 0, with this share of their variance from a few factors."""
+    rng = np.random.default_rng(0)
+    rows, columns = 120_000, 90
+    Z = rng.normal(size=(rows, 8)) @ rng.normal(size=(8, columns)) * np.sqrt(shared / 8)
+    Z += np.sqrt(1 - shared) * rng.normal(size=(rows, columns))
+    y = 2000 + Z @ (rng.normal(size=columns) * (rng.random(columns) < 0.5))
+    y += 10 * rng.normal(size=rows)
+    X = (Z + rng.uniform(-20, 20, columns)) * rng.uniform(1, 4, columns)
+    l1 = abs((y - y.mean()) @ X).max() / rows * np.geomspace(1, 1e-3, 50)
+
+    def ours() -> Any:
+        return gdjax.select(X, y, l1=l1, folds=FOLDS).table()["validation"]
+
+    def peer() -> Any:
+        folds = KFold(FOLDS, shuffle=True, random_state=0)
+        return LassoCV(alphas=l1, cv=folds).fit(X, y).mse_path_.mean(axis=1)
+
+    # LassoCV keeps its default tolerance, which stops it short of the minimum.
+    return compared(f"{shared:g}", race({"select": ours, "LassoCV": peer}, rounds=2), rtol=1e-2)
+
+
 def main() -> None:
     print(machine())
     after = ["speed-up", "largest relative difference"]
@@ -57,6 +79,11 @@ def main() -> None:
         f"{len(DEGREES)} degrees × {len(PENALTIES)} penalties × {FOLDS} folds, refit included",
         ["rows", "select, first call", "select", "GridSearchCV", *after],
         selections(),
+    )
+    print_table(
+        f"50 l1 values × {FOLDS} folds on 120,000 × 90, refit included",
+        ["shared variance", "select, first call", "select", "LassoCV", *after],
+        map(path, (0.4, 0.8)),
     )
 
 

@@ -83,7 +83,7 @@ def both(result):
 
 @pytest.fixture
 def tables_only(monkeypatch):
-    monkeypatch.delattr(validate, "fit_predictor")
+    monkeypatch.delattr(validate, "_descend")
 
 
 @pytest.mark.usefixtures("tables_only")
@@ -279,7 +279,7 @@ def test_another_loss_is_scored_by_its_mean():
 def test_textbook_runs_are_scored_and_one_that_diverges_loses():
     X, y = problem(100)
     options = {"learning_rate": 0.1, "steps": 10}
-    with pytest.warns(gdjax.ConvergenceWarning, match="5 fits failed.*stable rate"):
+    with pytest.warns(gdjax.ConvergenceWarning, match="6 fits failed.*stable rate"):
         result = gdjax.select(X, y, [1, 4], **options)
     truth = expected(SHUFFLED.split(X), [1], [0], by_fit(X, y, **options))
     assert_allclose(both(result)[:, :1], truth, rtol=1e-10)
@@ -308,8 +308,8 @@ def test_prints_and_pickles():
     X, y = problem()
     frame = pd.DataFrame({"<b>": X[:, 0], "y": y})
     result = gdjax.select(frame, "y", [1, {"<b>": 3}], [0, 10])
-    assert pd.DataFrame(result.table()).query("best").degree.tolist() == ["{'<b>': 3}"]
-    assert "best: degree {'<b>': 3}, l2 = 0" in repr(result)
+    assert pd.DataFrame(result.table()).query("best").degree.tolist() == ["<b>: 3"]
+    assert "best: degree (<b>: 3), l2 = 0" in repr(result)
     assert result._repr_html_().count("&lt;b&gt;") == 3
     assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
 

@@ -21,6 +21,7 @@ from gdjax.design.terms import Terms
 from gdjax.linalg.factors import cholesky
 from gdjax.solvers.gram import Gram, root_weights
 
+CELLS = 2**20  # large blocks, since each costs a factorisation for every fold
 CHOLESKY_ERROR = 1e-10  # the most at which it may take the place of QR
 WIDE = 16  # columns from which Cholesky is so much faster than QR that it is worth a try
 
@@ -65,7 +66,7 @@ def tabulate(dataset: Dataset, design: Design, groups: int) -> list[Floats]:
         return list(zip(present.tolist(), map(merged, parts[:-1]), strict=True))
 
     waiting: dict[int, list[Floats]] = defaultdict(list)
-    for tables in dataset.scan(of_block):
+    for tables in dataset.scan(of_block, CELLS):
         for group, table in tables:
             waiting[group].append(table)
             if sum(map(len, waiting[group])) > 8 * width:

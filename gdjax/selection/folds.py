@@ -75,6 +75,11 @@ class Folds:
         """The census of the rows that each group is validated against."""
         return [(n.cumsum(axis=0) if self.forward else n.sum(axis=0)) - n for n in self._census]
 
+    @property
+    def rows(self) -> int:
+        """Of all the groups, not counting those of zero weight."""
+        return int(self._census[0].sum())
+
     @cached_property
     def training_rows(self) -> Ints:
         rows = self._trained[0][self._first :, 0]

@@ -1,18 +1,15 @@
-"""Choosing the degree and the l2 penalty by cross-validation."""
+"""Choosing the degree and the penalties by cross-validation."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gdjax.arrays import Floats
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.data.dataset import Dataset
-from gdjax.design.terms import Degree
-from gdjax.display import Report, Section
 from gdjax.errors import ConvergenceWarning, DataError, warn
 from gdjax.io.frames import is_frame
 from gdjax.io.libsvm import libsvm_paths
@@ -23,6 +20,8 @@ from gdjax.model.inputs import has_target_axis, opened, terms_of, width_of
 from gdjax.model.options import Options, listed
 from gdjax.model.result import Fit
 from gdjax.selection import folds as dealing
+from gdjax.selection.result import Scores, places_in_union, scored
+from gdjax.selection.result import Selection as Selection
 from gdjax.selection.validate import Validation
 from gdjax.solvers.large.choice import cannot_compress, is_large
 from gdjax.solvers.plain_descent import check_size
@@ -30,106 +29,32 @@ from gdjax.solvers.plain_descent import check_size
 TIE = 1e-9  # the relative difference below which two scores are equal
 
 
-class Scores(NamedTuple):
-    """Mean squared errors, or the means of any other loss, with the labels of their axes."""
-
-    train: Floats  # (degree, l2, fold)
-    validation: Floats  # (degree, l2, fold); NaN in a fold with no row to validate on
-    degree: tuple[Degree, ...]
-    l2: tuple[float, ...]
-    fold: tuple[Any, ...]
-
-    @property
-    def axes(self) -> dict[str, tuple[Any, ...]]:
-        """The labels, in the order of the axes."""
-        return {"degree": self.degree, "l2": self.l2, "fold": self.fold}
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Selection:
-    """The best of the candidates, refitted on all the rows, and the scores of all."""
-
-    degree: Degree
-    l2: float
-    fit: Fit
-    scores: Scores
-    unseen: NDArray[np.int_]  # for each fold, rows left out for a category that training lacked
-
-    @property
-    def degrees(self) -> tuple[Degree, ...]:
-        return self.scores.degree
-
-    @property
-    def penalties(self) -> tuple[float, ...]:
-        return self.scores.l2
-
-    @property
-    def left_out(self) -> int:
-        """Rows that were not validated on, for a missing value or an unseen category."""
-        return self.fit.left_out + int(self.unseen.sum())
-
-    def table(self) -> dict[str, Any]:
-        """Columns with a row for each candidate: means over the folds, and the folds' spread."""
-        candidates = list(product(self.degrees, self.penalties))
-        plain = not any(isinstance(degree, Mapping) for degree in self.degrees)
-        with np.errstate(invalid="ignore", over="ignore"):
-            spread = _scored(self.scores.validation).std(axis=2)
-        best = candidates.index((self.degree, self.l2))
-        return {
-            "degree": [degree if plain else str(degree) for degree, _ in candidates],
-            "l2": np.array([l2 for _, l2 in candidates]),
-            "train": _scored(self.scores.train).mean(axis=2).ravel(),
-            "validation": _scored(self.scores.validation).mean(axis=2).ravel(),
-            "validation_sd": spread.ravel(),
-            "best": np.arange(len(candidates)) == best,
-        }
-
-    def plot(self, ax: Any = None) -> Any:
-        """Training and validation error against the degree. Returns axes."""
-        from gdjax import plot
-
-        return plot.degrees(self, ax=ax)
-
-    def _report(self) -> Report:
-        rows = [
-            (str(degree), f"{l2:g}", f"{train:.6g}", f"{held:.6g}", f"{sd:.2g}", "best" * int(best))
-            for degree, l2, train, held, sd, best in zip(*self.table().values(), strict=True)
-        ]
-        measure = "squared error" if self.fit.loss == "squared" else f"{self.fit.loss} loss"
-        title = f"mean {measure} over {len(self.scores.fold):,} folds of {self.fit.rows:,} rows"
-        reasons = {
-            "missing values": self.fit.left_out,
-            "a category that the training folds lack": self.unseen.sum(),
-        }
-        notes = [f"best: degree {self.degree}, l2 = {self.l2:g}"]
-        notes += [f"{count:,} left out for {why}" for why, count in reasons.items() if count]
-        return Report(
-            [Section(title, ("degree", "l2", "train", "validation", "sd", ""), rows, notes)]
-        )
-
-    def __repr__(self) -> str:
-        return str(self._report())
-
-    def _repr_html_(self) -> str:
-        return self._report()._repr_html_()
-
-
 def select(
-    X: Any, y: Any = None, degrees: Any = 1, l2: Any = 0.0, folds: Any = 5, **options: Any
+    X: Any,
+    y: Any = None,
+    degrees: Any = 1,
+    l2: Any = 0.0,
+    folds: Any = 5,
+    *,
+    l1: Any = 0.0,
+    **options: Any,
 ) -> Selection:
-    """Cross-validate `fit(X, y, degree=…, l2=…, **options)` over all pairs, and refit the best.
+    """Cross-validate `fit(X, y, degree=…, l2=…, l1=…, **options)` over all, and refit the best.
 
     The best has the least validation error, averaged over the folds. A tie goes to the model
-    with fewer terms, and then to the larger penalty.
+    with fewer terms, then to the larger l1, and then to the larger l2.
 
     Args:
         degrees: integers, or mappings such as {"hour": 3}.
         l2: the penalties to try.
+        l1: one penalty for all; or a path, which adds an axis to the results. A path is a list,
+            or "auto" for 50 values down from the least at which every slope is 0.
         folds: a count, with rows shuffled from `seed`; a label for each row, or the name of a
             column of labels; or "forward", to validate only on rows after the training rows.
     """
     candidates = tuple(listed("degrees", degrees))
-    penalties = tuple(real_number("l2", each, zero=True) for each in listed("l2", l2))
+    ridges, lassos = _penalties("l2", l2), _penalties("l1", l1)
+    is_path = isinstance(l1, Iterable) and getattr(l1, "ndim", 1) > 0
     chosen = Options.of(options, {"degree": "degrees"})
     if chosen.theta0 is not None and len(candidates) > 1:
         raise DataError("theta0 suits only one degree: leave it out")
@@ -153,26 +78,57 @@ def select(
             if labels is not None
             else _deal(dataset, folds, chosen, in_memory)
         )
-        validation = Validation(dealt, models, np.array(penalties), chosen, large, in_memory)
-        train, held_out = validation.errors()
-        scores = Scores(train, held_out, candidates, penalties, dealt.labels)
-        i, j = _best(validation, _scored(scores.validation).mean(axis=2))
-        chosen, matrix = (
-            replace(chosen, degree=candidates[i], l2=penalties[j]),
-            has_target_axis(rows, y),
-        )
+        validation = Validation(dealt, models, chosen, large, in_memory)
+        lassos = lassos or tuple(validation.l1_path().tolist())
+        penalties = np.array(list(product(ridges, lassos)))
+        errors = validation.errors(penalties)
+        i, j = _best(validation, penalties, scored(errors[1]).mean(axis=2))
+        chosen = replace(chosen, degree=candidates[i], l2=penalties[j, 0], l1=penalties[j, 1])
+        matrix = has_target_axis(rows, y)
         if labels is None or not groupings(chosen.cov):
             dataset = replace(dataset, width=width_of(rows, models[i]))
             fit = fit_rows(dataset, models[i], chosen, matrix)
         else:  # the rows are grouped by fold, and the standard errors need them by cluster
             features = (
                 [column.name for column in rows.columns]
-                if is_table(X) and not libsvm_paths(X)
+                if is_table(X) and not libsvm_paths(X) and chosen.formula is None
                 else None
             )
             with opened(X, y, replace(chosen, features=features)) as (dataset, terms):
                 fit = fit_rows(dataset, terms, chosen, matrix)
-        return Selection(candidates[i], penalties[j], fit, scores, dealt.unseen)
+        thetas = _thetas(validation, penalties, fit, (i, j))
+
+    if failures := validation.failures:
+        warn(f"{len(failures)} fits failed: {failures[0]}", ConvergenceWarning)
+    shape = (len(candidates), len(ridges), len(lassos))[: 3 if is_path else 2]
+    train, held_out = errors.reshape(2, *shape, -1)
+    scores = Scores(train, held_out, candidates, ridges, dealt.labels, lassos if is_path else ())
+    best = (i, *divmod(j, len(lassos)))[: len(shape)]
+    thetas = thetas.reshape(*shape, -1, *fit.theta.shape[1:])
+    return Selection(best, fit, scores, dealt.unseen, thetas, tuple(models))
+
+
+def _penalties(name: str, given: Any) -> tuple[float, ...]:
+    """None at all for an l1 of "auto"."""
+    if name == "l1" and isinstance(given, str):
+        if given != "auto":
+            raise DataError(f"l1 must be a number, a list of numbers or 'auto', not {given!r}")
+        return ()
+    return tuple(real_number(name, each, zero=True) for each in listed(name, given))
+
+
+def _thetas(validation: Validation, penalties: Floats, fit: Fit, best: tuple[int, int]) -> Floats:
+    """Every candidate on all the rows, over the terms of all: (model, penalty, p, k)."""
+    first, places = fit.model.design.first, places_in_union(tuple(validation.models))
+    own = fit.theta.reshape(len(fit.theta), -1)
+    count = 1 + max(int(each[-1]) for each in places) - first
+    thetas = np.zeros((len(places), len(penalties), count, own.shape[1]))
+    for model, at in enumerate(places):
+        found = validation.thetas(penalties, model, best[1] if model == best[0] else None)
+        if model == best[0]:
+            found[best[1]] = own
+        thetas[model][:, at[first:] - first] = found
+    return thetas
 
 
 def _labels(X: Any, folds: Any, options: Options) -> Any:
@@ -183,12 +139,8 @@ def _labels(X: Any, folds: Any, options: Options) -> Any:
         return None
     if not is_table(X):
         raise DataError(f"folds must be a count, 'forward' or a label for each row, not {folds!r}")
-    if (
-        isinstance(options.cov, str)
-        and groupings(options.cov)
-        and options.cov != folds
-        and options.features is None
-    ):
+    named = {each for each in groupings(options.cov) if isinstance(each, str)}
+    if named - {folds} and options.features is None and options.formula is None:
         raise DataError("with one column of folds and another of clusters, list the features")
     return folds
 
@@ -202,17 +154,9 @@ def _deal(dataset: Dataset, folds: Any, options: Options, in_memory: bool) -> de
     return dealing.shuffled(dataset, count, options.seed or 0, in_memory)
 
 
-def _scored(errors: Floats) -> Floats:
-    """Only the folds that had rows to validate on."""
-    return errors[..., ~np.isnan(errors[0, 0])]
-
-
-def _best(validation: Validation, means: Floats) -> tuple[int, int]:
-    least, failures = means.min(), validation.failures
-    if failures and least == np.inf:
-        raise failures[0]
-    if failures:
-        warn(f"{len(failures)} fits failed, and score inf: {failures[0]}", ConvergenceWarning)
+def _best(validation: Validation, penalties: Floats, means: Floats) -> tuple[int, int]:
+    if (least := means.min()) == np.inf and validation.failures:
+        raise validation.failures[0]
     tied = np.argwhere(means <= max(least + TIE * abs(least), np.square(validation.floor))).tolist()
-    i, j = min(tied, key=lambda at: (validation.models[at[0]].count, -validation.penalties[at[1]]))
+    i, j = min(tied, key=lambda at: (validation.models[at[0]].count, *-penalties[at[1], ::-1]))
     return i, j

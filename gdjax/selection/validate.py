@@ -1,93 +1,154 @@
 """Cross-validation: from tables where they are exact enough, and else by fitting each fold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Floats, Ints
+from gdjax.arrays import EPS, Bools, Floats, Ints
 from gdjax.data.block import joined
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, Shift
 from gdjax.design.scaling import check_rows
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.errors import DataError, DivergenceError
-from gdjax.model.fit import fit_predictor
+from gdjax.model.fit import _descend, _predictor
 from gdjax.model.options import Options
 from gdjax.model.predictor import Predictor
 from gdjax.model.score import misses
+from gdjax.selection.auto_l1 import path_from, zeroing_l1
 from gdjax.selection.candidate import RESOLUTION, Candidate
-from gdjax.selection.fold_tables import tabulate, tabulate_afresh, training_tables
+from gdjax.selection.fold_tables import merged, tabulate, tabulate_afresh, training_tables
 from gdjax.selection.folds import Folds
 from gdjax.solvers.problem import LossSums
 
 
+class _Family(NamedTuple):
+    """Models whose terms are all among those of one design, with its table for each group."""
+
+    members: list[int]
+    design: Design
+    tables: list[Floats]
+
+
 @dataclass
 class Validation:
+    """Below, `penalties` has a row (l2, l1) for each of n candidates."""
+
     folds: Folds
     models: Sequence[Terms]
-    penalties: Floats
     options: Options
     large: bool  # whether a terms × terms table for each fold would cost too much
     in_memory: bool
     floor: float = 0.0  # the root mean square error that cannot be told from 0
     failures: list[Exception] = field(default_factory=list)
 
-    def errors(self) -> Floats:
-        """(2, model, l2, fold). A failed fit has inf, and a fold with nothing to validate NaN."""
-        options, folds = self.options, self.folds
-        errors = np.full((2, len(self.models), len(self.penalties), len(folds.labels)), np.nan)
+    @cached_property
+    def _families(self) -> list[_Family]:
+        """The first passes. Where tables cannot serve there are none, and the rows are checked."""
+        options, folds, families = self.options, self.folds, []
         default = not options.sets_update and options.steps is None
-        if options.row_loss.quadratic and default and not self.large:
-            # Crossing every column up to the highest degree of any could take far too many terms.
-            crossing = any(terms.crossed and terms.degree > 1 for terms in self.models)
-            crossed = np.array([terms.crossed and crossing for terms in self.models])
-            for family in filter(np.any, (crossed, ~crossed)):
-                models = [self.models[i] for i in np.flatnonzero(family).tolist()]
-                errors[:, family] = self._from_tables(models, bool(crossed[family][0]))
-        else:
+        if not (options.row_loss.quadratic and default and not self.large):
             check_rows(folds.dataset, options.row_loss)  # names a bad row by its true number
+            return []
+        # Crossing every column up to the highest degree of any could take far too many terms.
+        crossing = any(terms.crossed and terms.degree > 1 for terms in self.models)
+        crossed = np.array([terms.crossed and crossing for terms in self.models])
+        for family in filter(np.any, (crossed, ~crossed)):
+            members = np.flatnonzero(family).tolist()
+            highest = np.max([self.models[model].degrees for model in members], axis=0)
+            union = shared_terms(tuple(highest.tolist()), bool(crossed[members[0]]))
+            found = tabulate_afresh(folds.dataset, union, bool(options.intercept), folds.groups)
+            families.append(_Family(members, *found))
+            self._set_floor(found[0], np.concatenate(found[1]))
+        return families
+
+    @cached_property
+    def _on_all_rows(self) -> dict[int, Candidate]:
+        """For each model that has tables."""
+        found = {}
+        for members, design, tables in self._families:
+            table, within = merged(*tables), _Subtables(design)
+            for model in members:
+                found[model] = self._candidate(
+                    self.models[model], self.folds.rows, within, table, table
+                )
+        return found
+
+    def l1_path(self) -> Floats:
+        """From the least l1 that leaves no slope in any of the models."""
+        tabled, largest = self._on_all_rows, 0.0
+        for model, terms in enumerate(self.models):
+            least = tabled[model].zeroing_l1() if tabled else np.nan
+            if not np.isfinite(least):
+                least = zeroing_l1(self.folds.dataset, terms, self.options)
+            largest = max(largest, least)
+        return path_from(largest, self.folds.rows < max(terms.count for terms in self.models))
+
+    def errors(self, penalties: Floats) -> Floats:
+        """(2, model, n, fold). A failed fit has inf, and a fold with nothing to validate NaN."""
+        folds = self.folds
+        errors = np.full((2, len(self.models), len(penalties), len(folds.labels)), np.nan)
+        for family in self._families:
+            self._from_tables(errors, family, penalties)
         if not (folds.training_rows * folds.validation_rows).any():
             raise DataError("no fold has a row to validate on whose categories were trained on")
         missing = np.isnan(errors[0]) & (folds.validation_rows > 0)
         for fold in np.flatnonzero(missing.any(axis=(0, 1))).tolist():
-            training = self._training(fold)
-            for model, l2 in np.argwhere(missing[..., fold]).tolist():
-                errors[:, model, l2, fold] = self._by_fitting(training, model, l2, fold)
+            training, held = folds.training(fold), folds.validation(fold)
+            # Where passes are many, rows in memory are picked out only once.
+            if self.in_memory and (self.large or missing[..., fold].sum() > 1):
+                training, held = _kept(training), _kept(held)
+            for model, terms in enumerate(self.models):
+                own, wanted = errors[:, model, :, fold], missing[model, :, fold]
+                own[:, wanted] = np.inf
+                fits = self._fits(training, folds.terms(fold, terms), penalties, wanted)
+                for at, fitted, _ in fits:
+                    own[:, at] = _error(fitted, training), _error(fitted, held)
         return errors
 
-    def _training(self, fold: int) -> Dataset:
-        """A matrix-free fit takes so many passes that rows in memory are picked out only once."""
-        training = self.folds.training(fold)
-        if not (self.large and self.in_memory):
-            return training
-        blocks = list(training.read())
-        blocks = [joined(blocks)] if blocks else []
-        return replace(training, source=replace(training.source, read=lambda: iter(blocks)))
+    def thetas(self, penalties: Floats, model: int, skip: int | None) -> Floats:
+        """Of one model on all the rows, (n, p, k); NaN for a fit that failed, or is to `skip`."""
+        terms, dataset = self.models[model], self.folds.dataset
+        shape = terms.count - (not self.options.intercept), len(dataset.source.targets)
+        thetas = np.full((len(penalties), *shape), np.nan)
+        wanted = np.arange(len(penalties)) != skip
+        if self._families and wanted.any():
+            errors, thetas = self._on_all_rows[model].solve(penalties, with_thetas=True)
+            thetas[np.isnan(errors[0])] = np.nan
+            wanted &= np.isnan(errors[0])
+        for at, _, theta in self._fits(dataset, terms, penalties, wanted):
+            thetas[at] = theta
+        return thetas
 
-    def _from_tables(self, models: list[Terms], crossed: bool) -> Floats:
-        folds, intercept = self.folds, bool(self.options.intercept)
-        highest = np.max([terms.degrees for terms in models], axis=0)
-        union = shared_terms(tuple(highest.tolist()), crossed)
-        design, tables = tabulate_afresh(folds.dataset, union, intercept, folds.groups)
-        self._set_floor(design, np.concatenate(tables))
+    def _from_tables(self, errors: Floats, family: _Family, penalties: Floats) -> None:
+        folds, (members, design, tables) = self.folds, family
         held_out = tables
         if folds.training_rows.all() and folds.unseen.any():
             held_out = tabulate(folds.validation(), design, folds.groups)
 
-        errors = np.full((2, len(models), len(self.penalties), len(folds.labels)), np.nan)
+        def fill(fold: int, within: _Subtables, *pair: Floats) -> None:
+            """Replace what NaNs a pair of training and validation tables can."""
+            for model in members:
+                if (missing := np.isnan(errors[0, model, :, fold])).any():
+                    terms, rows = folds.terms(fold, self.models[model]), folds.training_rows[fold]
+                    candidate = self._candidate(terms, int(rows), within, *pair)
+                    solved = candidate.solve(penalties[missing], with_thetas=False)
+                    errors[:, model, :, fold][:, missing] = solved.errors
+
         shared = _Subtables(design)
         for fold, train in enumerate(training_tables(tables, folds.forward)):
             if not folds.validation_rows[fold]:
                 continue
             group = fold + folds.forward
-            self._fill(errors[..., fold], models, fold, shared, train, held_out[group])
-            if np.isnan(errors[..., fold]).any():  # a design of its own suits a fold better
-                own, parts = tabulate_afresh(folds.training(fold), union, intercept, folds.groups)
+            fill(fold, shared, train, held_out[group])
+            if np.isnan(errors[0, members, :, fold]).any():  # a design of its own suits it better
+                training = folds.training(fold)
+                own, parts = tabulate_afresh(training, design.terms, design.intercept, folds.groups)
                 held = tabulate(folds.validation(fold), own, folds.groups)[group]
-                train = np.concatenate(parts)
-                self._fill(errors[..., fold], models, fold, _Subtables(own), train, held)
-        return errors
+                fill(fold, _Subtables(own), np.concatenate(parts), held)
 
     def _set_floor(self, design: Design, table: Floats) -> None:
         spread = np.linalg.norm(table[:, design.terms.count :], axis=0) / np.linalg.norm(
@@ -98,36 +159,38 @@ class Validation:
             raise DataError(f"y varies by {largest:.0e}, too extreme to square: rescale it")
         self.floor = max(RESOLUTION * spread * targets.scale + 2 * EPS * abs(targets.centre))
 
-    def _fill(
-        self, errors: Floats, models: list[Terms], fold: int, within: "_Subtables", *tables: Floats
-    ) -> None:
-        """Replace what NaNs the training and validation tables can, in `errors` (2, model, l2)."""
-        rows, columns = int(self.folds.training_rows[fold]), self.folds.dataset.source.columns
-        train, held = (table / np.linalg.norm(table[:, 0]) for table in tables)
-        for model, terms in enumerate(models):
-            if (missing := np.isnan(errors[0, model])).any():
-                design, used = within[self.folds.terms(fold, terms)]
-                candidate = Candidate(
-                    design,
-                    train[:, used],
-                    held[:, used],
-                    rows,
-                    columns,
-                    self.options.l1,
-                    self.options.standardize,
-                )
-                errors[:, model, missing] = candidate.errors(self.penalties[missing])
+    def _candidate(self, terms: Terms, rows: int, within: "_Subtables", *pair: Floats) -> Candidate:
+        design, used = within[terms]
+        train, held = (table[:, used] / np.linalg.norm(table[:, 0]) for table in pair)
+        columns = self.folds.dataset.source.columns
+        return Candidate(design, train, held, rows, columns, self.options.standardize)
 
-    def _by_fitting(self, training: Dataset, model: int, l2: int, fold: int) -> tuple[float, float]:
-        options = replace(self.options, l2=float(self.penalties[l2]), record_every=None)
-        try:
-            fitted = fit_predictor(training, self.folds.terms(fold, self.models[model]), options)
-        except (DataError, DivergenceError) as error:
-            if type(error) not in (DataError, DivergenceError):  # another host has stopped
-                raise
-            self.failures.append(error)
-            return np.inf, np.inf
-        return _error(fitted, training), _error(fitted, self.folds.validation(fold))
+    def _fits(
+        self, dataset: Dataset, terms: Terms, penalties: Floats, wanted: Bools
+    ) -> Iterator[tuple[int, Predictor, Floats]]:
+        """Those that succeed, with their places and θ. Along l1, each starts from the last."""
+        options, starts = self.options, dict[float, Floats]()
+        warm = not options.sets_update and options.steps is None  # or the start changes the end
+        order = np.argsort(-penalties[:, 1], kind="stable")
+        for at in order[wanted[order]].tolist():
+            l2, l1 = penalties[at].tolist()
+            theta0 = starts.get(l2, options.theta0) if warm and l1 else options.theta0
+            own = replace(options, l2=l2, l1=l1, theta0=theta0, record_every=None)
+            try:
+                estimate = _descend(dataset, terms, own).estimate
+                fitted, starts[l2] = _predictor(estimate, dataset.source, own), estimate.theta
+            except (DataError, DivergenceError) as error:
+                if type(error) not in (DataError, DivergenceError):  # another host has stopped
+                    raise
+                self.failures.append(error)
+            else:
+                yield at, fitted, starts[l2]
+
+
+def _kept(dataset: Dataset) -> Dataset:
+    blocks = list(dataset.read())
+    blocks = [joined(blocks)] if blocks else []
+    return replace(dataset, source=replace(dataset.source, read=lambda: iter(blocks)))
 
 
 class _Subtables(dict[Terms, tuple[Design, Ints]]):
