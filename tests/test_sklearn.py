@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import (
 )
 
 import gdjax
-from gdjax.sklearn import GDRegressor
+from gdjax.sklearn import GDClassifier, GDRegressor
 
 
 def problem(rows=80):
@@ -30,6 +30,24 @@ def problem(rows=80):
 def test_passes_scikit_learns_checks():
     check_estimator(GDRegressor())
     check_dataframe_column_names_consistency("GDRegressor", GDRegressor())
+
+
+def test_the_classifier_passes_scikit_learns_checks():
+    check_estimator(GDClassifier())
+    check_dataframe_column_names_consistency("GDClassifier", GDClassifier())
+
+
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")
+@pytest.mark.parametrize("edges", [[0.5], [0, 1.5]])
+def test_the_classifier_equals_logistic_regression(edges):
+    X, y = problem()
+    labels = np.array(["low", "mid", "top"])[np.digitize(y, edges)]
+    ours = GDClassifier(l2=1 / 80).fit(X, labels)
+    peer = LogisticRegression(solver="newton-cg", tol=1e-12).fit(X, labels)
+    assert_allclose(ours.coef_, peer.coef_, atol=1e-7)
+    assert_allclose(ours.intercept_, peer.intercept_, atol=1e-7)
+    assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=1e-7)
+    assert_array_equal(ours.predict(X), peer.predict(X))
 
 
 @pytest.mark.parametrize("intercept", [True, False])

@@ -52,8 +52,10 @@ class DesignMatrix(NamedTuple):
 
     def diagonal(self, weights: Array) -> Any:
         """Of AᵀWA, (P,)."""
-        squares = self._replace(dense=self.dense**2, rest=self.rest.squared())
-        return squares.rmatvec(weights[None])[:, 0]
+        return self.squared().rmatvec(weights[None])[:, 0]
+
+    def squared(self) -> "DesignMatrix":
+        return self._replace(dense=self.dense**2, rest=self.rest.squared())
 
     def sandwich(self, weights: Array) -> Products:
         xp, first = namespace(weights), 1 + len(self.dense)

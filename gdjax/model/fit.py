@@ -1,5 +1,6 @@
 """Linear and polynomial regression in one call."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,14 +14,17 @@ from gdjax.data.dataset import Dataset
 from gdjax.design.terms import MOST_FACTORED, Degree, Terms
 from gdjax.errors import ConvergenceWarning, DataError, RankWarning, warn
 from gdjax.linalg.double_double import dot, rounded, widened
+from gdjax.model.inference.classes import class_covariance
 from gdjax.model.inference.covariance import Covariance
 from gdjax.model.inference.large import large_covariance
 from gdjax.model.inference.whitened import whitened_covariance
-from gdjax.model.inputs import has_target_axis, opened
+from gdjax.model.inputs import has_target_axis, opened, outputs_of
 from gdjax.model.options import Options
 from gdjax.model.predictor import Predictor
 from gdjax.model.result import Fit
 from gdjax.solvers.any_loss import any_loss_minimum
+from gdjax.solvers.classes.descent import ClassMinimum, class_minimum
+from gdjax.solvers.classes.plain_descent import ClassPlainDescent
 from gdjax.solvers.coordinates import Coefficients
 from gdjax.solvers.large.choice import cannot_compress, judged, large_estimate
 from gdjax.solvers.large.minimum import Found
@@ -28,6 +32,7 @@ from gdjax.solvers.large.plain_descent import LargePlainDescent
 from gdjax.solvers.least_squares import least_squares
 from gdjax.solvers.plain_descent import PlainDescent
 from gdjax.solvers.problem import CONVERGED, Estimate, Extent, Minimum, Problem, observations
+from gdjax.solvers.separation import level_at_fault
 
 USUAL_ERROR = 1e-9  # a least-squares θ with a greater relative error gets a warning
 MOST_NAMED = 20  # dependent columns in a warning
@@ -105,11 +110,16 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         _warn_of_rank(estimate, source, options)
     has_errors = converged and not penalised and terms.count - 1 <= MOST_FACTORED
 
+    per_class = options.row_loss.per_class
+
     def shaped(values: Any) -> Any:
-        return values if values is None or matrix else values[..., 0][()]
+        return values if values is None or (matrix and not per_class) else values[..., 0][()]
+
+    def shaped_theta(theta: Any) -> Any:
+        return theta if per_class else shaped(theta)
 
     return Fit(
-        theta=shaped(estimate.theta),
+        theta=shaped_theta(estimate.theta),
         targets=source.targets,
         rows=estimate.counts.rows,
         observations=observations(options.row_loss, design, *estimate.counts[:2]),
@@ -117,7 +127,7 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         rank=estimate.rank,
         cost=statistics.cost,
         costs=estimate.history.costs,
-        path=shaped(estimate.history.path),
+        path=shaped_theta(estimate.history.path),
         path_costs=estimate.history.path_costs,
         record_every=options.record_every,
         steps=estimate.history.steps,
@@ -125,6 +135,7 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         r2=shaped(statistics.r2),
         log_likelihood=shaped(statistics.log_likelihood),
         deviance=shaped(statistics.deviance),
+        mcfadden_r2=_mcfadden(estimate, source, options),
         l2=float(options.l2),
         l1=float(options.l1),
         standardize=bool(options.standardize),
@@ -132,6 +143,16 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         model=_predictor(estimate, source, options),
         covariance=covariance(options.covariance) if has_errors else None,
     )
+
+
+def _mcfadden(estimate: Estimate, source: Source, options: Options) -> float:
+    """One less the log-likelihood over that of predicting each class's share for every row."""
+    loss, statistics = options.row_loss, estimate.statistics
+    if loss.labels == "never" or statistics.mean is None or source.reading.offset:
+        return math.nan
+    shares = statistics.mean if loss.per_class else np.append(statistics.mean, 1 - statistics.mean)
+    null = observations(loss, estimate.design, *estimate.counts[:2]) * shares @ np.log(shares)
+    return float(1 - statistics.log_likelihood[0] / null)
 
 
 def fit_predictor(dataset: Dataset, terms: Terms, options: Options) -> Predictor:
@@ -147,12 +168,19 @@ class _Run(NamedTuple):
 
 def _descend(dataset: Dataset, terms: Terms, options: Options) -> _Run:
     specification = options.specification(terms)
-    theta0 = options.start(terms.count, len(dataset.source.targets))
+    theta0 = options.start(terms.count, outputs_of(dataset.source, options))
     if options.sets_update:
+        if specification.loss.per_class:
+            return _plain_large(ClassPlainDescent(dataset, specification, theta0, options.update))
         if cannot_compress(dataset, terms):
             return _plain_large(LargePlainDescent(dataset, specification, theta0, options.update))
         return _plain(PlainDescent(dataset, specification, theta0, options.update))
     extent = Extent(options.steps, options.record_every)
+    if specification.loss.per_class:
+        run = _classes(class_minimum(dataset, specification, theta0, extent), centred=False)
+        if options.steps is None:
+            _warn_if_short(run.estimate, exact=False)
+        return run
     if found := large_estimate(dataset, specification, theta0, extent):
         if options.steps is None:
             _warn_if_short(found.estimate, exact=False)
@@ -170,10 +198,16 @@ def _large(found: Found) -> _Run:
     return _Run(estimate, estimate.error <= CONVERGED, covariance)
 
 
+def _classes(found: ClassMinimum, centred: bool) -> _Run:
+    estimate = found.estimate
+    return _Run(estimate, estimate.error <= CONVERGED, partial(class_covariance, found, centred))
+
+
 def _whitened(minimum: Minimum, extent: Extent) -> _Run:
     """The default descent, as far as `steps` lets it go."""
     if minimum.separation:
-        raise DataError(minimum.separation)
+        dataset, loss = minimum.problem.dataset, minimum.problem.loss
+        raise DataError(level_at_fault(dataset, minimum.problem.design, loss) or minimum.separation)
     design, length = minimum.problem.design, None if extent.steps is None else extent.steps + 1
     iterates, costs = minimum.iterates[:length], np.array(minimum.costs[:length])
     end, every = iterates[-1], extent.record_every
@@ -229,8 +263,12 @@ def _plain(plain: PlainDescent) -> _Run:
 def _plain_large(plain: LargePlainDescent) -> _Run:
     """The same, judged by the gradient where it ended."""
     theta, history = plain.descend()
-    found = judged(plain.dataset, plain.specification, theta)
-    run = _large(found._replace(estimate=found.estimate._replace(theta=theta, history=history)))
+    if plain.specification.loss.per_class:
+        at = class_minimum(plain.dataset, plain.specification, theta, Extent(0, None))
+        run = _classes(at, centred=True)
+    else:
+        run = _large(judged(plain.dataset, plain.specification, theta))
+    run = run._replace(estimate=run.estimate._replace(theta=theta, history=history))
     if not run.converged and plain.update.stops_early:
         warn(
             f"after {history.steps:,} steps θ is not known to be the minimum; run more steps, or "

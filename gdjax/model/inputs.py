@@ -35,7 +35,9 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
         source = open_source(X, y, options.roles(clusters if labels is None else (labels,)), gather)
         source = moved_to_y(source) if options.row_loss.of_residual else source
         terms = terms_of(source.columns, len(source.targets), options)
-        options.start(terms.count, len(source.targets))  # refuses a wrong shape before any pass
+        options.start(
+            terms.count, outputs_of(source, options)
+        )  # refuses a wrong shape before any pass
         if labels is None and clusters and len(source.groups) == 1:
             raise DataError("clustered errors need at least 2 clusters")
         yield Dataset(source, width_of(source, terms), devices, gather), terms
@@ -48,6 +50,13 @@ def terms_of(columns: tuple[Column, ...], targets: int, options: Options) -> Ter
     if terms.count == 1 and not options.intercept:
         raise DataError("the model has no terms: it needs an intercept or an input")
     return terms
+
+
+def outputs_of(source: Source, options: Options) -> int:
+    """The columns of θ."""
+    if options.row_loss.per_class and source.reading.offset:
+        raise DataError("the multinomial loss takes no offset, which would move all classes alike")
+    return len(source.reading.classes if options.row_loss.per_class else source.targets)
 
 
 def width_of(source: Source, terms: Terms) -> int:

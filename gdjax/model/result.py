@@ -53,6 +53,7 @@ class Fit:
     device: str
     model: Predictor
     covariance: Covariance | None  # None where standard errors do not apply
+    mcfadden_r2: float = math.nan  # for a classifier
     record_every: int | None = None
     path_costs: Floats | None = None  # J on all the rows at each θ of the path
 
@@ -69,6 +70,17 @@ class Fit:
     @property
     def intercept(self) -> bool:
         return self.model.design.intercept
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """A classifier's labels, in the order of θ's columns. A logistic fit predicts the last."""
+        numbered = (0, 1) if self.model.loss.labels == "if text" else ()
+        return tuple(self.model.reading.classes) or numbered
+
+    @property
+    def parameters(self) -> int:
+        """The coefficients that are free, for each target."""
+        return self.rank * (len(self.classes) - 1 if self.model.loss.per_class else 1)
 
     def _by_target(self, values: Floats) -> Any:
         """Drop the last axis if y had none."""
@@ -103,11 +115,11 @@ class Fit:
 
     @property
     def aic(self) -> PerTarget:
-        return 2 * self.rank - 2 * self.log_likelihood
+        return 2 * self.parameters - 2 * self.log_likelihood
 
     @property
     def bic(self) -> PerTarget:
-        return math.log(self.observations) * self.rank - 2 * self.log_likelihood
+        return math.log(self.observations) * self.parameters - 2 * self.log_likelihood
 
     @property
     def condition_number(self) -> float:
@@ -128,7 +140,8 @@ class Fit:
         """The mean response for each row: an array, or an `Interval` of three if one is asked for.
 
         Columns of a frame or file are matched by name, and a row with a missing value gives NaN.
-        A "prediction" interval is for one new row of weight 1.
+        A multinomial fit gives a probability for each of `classes`. A "prediction" interval
+        is for one new row of weight 1.
         """
         blocks = [np.zeros((1 if interval is None else 3, 0, *self.theta.shape[1:]))]
         blocks += self.predict_blocks(X, interval, level, unseen, offset)
@@ -146,6 +159,8 @@ class Fit:
         """`predict` in flat memory: blocks (1, b), or (3, b) with the interval's two ends."""
         if interval not in (None, "mean", "prediction"):
             raise DataError(f"interval must be 'mean' or 'prediction', not {interval!r}")
+        if interval and self.model.loss.per_class:
+            raise DataError("the multinomial loss has no intervals for its probabilities")
         if interval == "prediction" and not self.model.loss.quadratic:
             raise DataError(f"the {self.loss} loss has only a 'mean' interval")
         if interval and not self.covariance:

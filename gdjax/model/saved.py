@@ -181,6 +181,7 @@ _FIT = {
     **dict.fromkeys(["costs", "path"], _PACKED),
 }
 _RECORDED = {"record_every": _Codec(int, int), "path_costs": _PACKED}  # may be absent
+_CLASSIFIER = {"mcfadden_r2": _NUMBER}  # likewise
 _COVARIANCE = {
     "kind": _Codec(str, str),
     "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
@@ -227,6 +228,7 @@ def _document(fit: Fit) -> Document:
         "format": FORMAT,
         "version": VERSION,
         **_write(fit, _FIT | _RECORDED if fit.record_every else _FIT),
+        **_write(fit, _CLASSIFIER if fit.classes else {}),
         "names": fit.names if len(fit.theta) <= MOST_LISTED + 1 else None,
         "loss": model.loss.name,
         "delta": model.loss.delta,
@@ -292,4 +294,5 @@ def _fit(document: Document) -> Fit:
     )
     known = covariance and _read_covariance(covariance, design)
     values = _read(dict.fromkeys(_RECORDED) | document, _FIT | _RECORDED)
+    values |= _read({"mcfadden_r2": "nan"} | document, _CLASSIFIER)
     return Fit(**values, model=model, covariance=known)

@@ -12,6 +12,7 @@ from gdjax.arrays import Floats
 from gdjax.design.terms import MOST_FACTORED
 from gdjax.display import Report, Section
 from gdjax.errors import DataError
+from gdjax.solvers.classes.descent import MOST_COVARIED
 
 if TYPE_CHECKING:
     from gdjax.model.result import Fit
@@ -49,19 +50,26 @@ def _tests(theta: Floats, stderr: Floats, freedom: float, level: float) -> dict[
     }
 
 
+def _outputs(fit: "Fit") -> tuple[str, tuple[Any, ...]]:
+    """What the columns of θ are, and their labels."""
+    return ("class", fit.classes) if fit.model.loss.per_class else ("target", fit.targets)
+
+
 def coefficient_table(fit: "Fit", level: float) -> dict[str, Any]:
     freedom = fit.covariance.degrees_of_freedom if fit.covariance else math.inf
     theta, stderr = fit.theta.T.flatten(), fit.stderr.T.ravel()
-    columns = {"name": list(fit.names) * len(fit.targets), "theta": theta, "stderr": stderr}
-    if len(fit.targets) > 1:
-        columns = {"target": [target for target in fit.targets for _ in fit.names]} | columns
+    kind, labels = _outputs(fit)
+    columns = {"name": list(fit.names) * len(labels), "theta": theta, "stderr": stderr}
+    if len(labels) > 1:
+        columns = {kind: [label for label in labels for _ in fit.names]} | columns
     return columns | _tests(theta, stderr, freedom, level)
 
 
 def summarise(fit: "Fit", level: float | None) -> Report:
     """The full summary or, with no level, a shorter one that needs no distribution."""
     most_lines, most_targets = MOST_IN_REPR if level is None else MOST_IN_SUMMARY
-    p, k = len(fit.theta), len(fit.targets)
+    (kind, labels), p = _outputs(fit), len(fit.theta)
+    k = len(labels)
     theta, stderr = (values.reshape(p, k)[:, :most_targets] for values in (fit.theta, fit.stderr))
     columns = {"theta": (theta, ".6g"), "std err": (stderr, ".6g")}
     if level is not None and fit.covariance:
@@ -82,13 +90,22 @@ def summarise(fit: "Fit", level: float | None) -> Report:
             return line.name, span, *[""] * (len(columns) - 1)
         return line.name, *(_number(of[line.rows[0], j], form) for of, form in columns.values())
 
-    sections = []
-    for j, target in enumerate(fit.targets[:most_targets]):
+    def notes(j: int) -> list[str]:
         values = {name: np.ravel(value)[j] for name, value in figures.items()}
-        notes = [f"{name} = {value:.6g}" for name, value in values.items() if not math.isnan(value)]
-        title, rows = f"{target}: {_description(fit)}", [cells(line, j) for line in lines]
-        sections.append(Section(title, ("", *columns), rows, notes))
-    hidden = {"terms": p - sum(len(line.rows) for line in lines), "targets": k - most_targets}
+        return [f"{name} = {value:.6g}" for name, value in values.items() if not math.isnan(value)]
+
+    def section(j: int, title: str, notes: list[str]) -> Section:
+        return Section(title, ("", *columns), [cells(line, j) for line in lines], notes)
+
+    shown, target = list(enumerate(labels[:most_targets])), fit.targets[0]
+    if kind == "target":
+        sections = [section(j, f"{name}: {_description(fit)}", notes(j)) for j, name in shown]
+    else:
+        against = "" if fit.theta[:, 0].any() or fit.l1 else f", against {labels[0]}"
+        sections = [section(j, f"{target} = {c}{against}", []) for j, c in shown[bool(against) :]]
+        sections.append(Section(notes=[f"{_description(fit)}, {k:,} classes", *notes(0)]))
+    unshown = "targets" if kind == "target" else "classes"
+    hidden = {"terms": p - sum(len(line.rows) for line in lines), unshown: k - most_targets}
     more = [f"and {n:,} more {what}: table() has them all" for what, n in hidden.items() if n > 0]
     left_out = f" ({fit.left_out:,} left out for missing values)" if fit.left_out else ""
     ending = "converged" if fit.converged else "not converged"
@@ -134,6 +151,8 @@ def _number(value: float, form: str) -> str:
 def _description(fit: "Fit") -> str:
     delta = fit.model.loss.delta
     parts = [f"{fit.loss} loss" + (f" (δ = {delta:g})" if delta else "")]
+    if fit.model.reading.classes and not fit.model.loss.per_class:
+        parts.append(f"for the probability of {fit.classes[-1]!r}")
     parts += [f"{name} = {value:g}" for name, value in (("l2", fit.l2), ("l1", fit.l1)) if value]
     if fit.covariance and fit.covariance.kind != "classical":
         parts.append(f"{fit.covariance.kind} errors")
@@ -142,6 +161,7 @@ def _description(fit: "Fit") -> str:
 
 def _figures(fit: "Fit", full: bool) -> dict[str, Any]:
     figures = {"R²" if fit.model.centres_r2 else "R² (uncentred)": fit.r2}
+    figures["McFadden's R²"] = np.full(len(fit.targets), fit.mcfadden_r2)
     if full and fit.covariance:
         from scipy.special import fdtrc
 
@@ -162,6 +182,8 @@ def why_no_errors(fit: "Fit") -> str:
         return f"a fit of over {MOST_FACTORED:,} terms is matrix-free"
     if fit.l1 or fit.l2:
         return "θ is penalised"
+    if fit.model.loss.per_class and fit.converged:
+        return f"terms × classes is over {MOST_COVARIED:,}"
     return "too few rows are left to spare" if fit.converged else "the run did not converge"
 
 
@@ -171,7 +193,7 @@ def _notes(fit: "Fit") -> list[str]:
         notes.append(f"rank {fit.rank} of {len(fit.theta)}: some columns depend on others")
     if not known:
         notes.append(f"no standard errors: {why_no_errors(fit)}")
-    elif len(blind := np.flatnonzero(np.isnan(known.stderr()[:, 0]) & known.identified)):
+    elif len(blind := np.flatnonzero(np.isnan(known.stderr()[:, -1]) & known.identified)):
         names = (
             design.terms.name(at + design.first, fit.model.columns)
             for at in blind[:MOST_NAMED].tolist()

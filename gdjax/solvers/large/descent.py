@@ -253,7 +253,8 @@ class LargeDescent:
             check_rows(dataset, loss)
             sizes = abs(direction) * np.sqrt(problem.gram.diagonal[problem.slots])
             names = design.terms.names(dataset.source.names)
-            raise DataError(separation.explained(loss, names, sizes))
+            level = separation.level_at_fault(dataset, design, loss)
+            raise DataError(level or separation.explained(loss, names, sizes))
 
     def estimate(self, end: State) -> Estimate:
         problem, design, found = self.problem, self.problem.design, self.method.dependence

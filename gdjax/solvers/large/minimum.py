@@ -44,7 +44,7 @@ def large_minimum(
         gram = problem.gram.factor(problem.used)
         method = _factored(problem, problem.gram, gram)
     else:
-        gram, method = None, _matrix_free(problem, products)
+        gram, method = None, matrix_free(problem, products)
     if method is None:
         return None
     descent = LargeDescent(problem, method, extent, products)
@@ -75,7 +75,7 @@ def _factored(problem: LargeProblem, gram: Arrow, plain: ArrowFactor) -> Method 
     return Method(Factored(problem.ridge, (gram, factor)), found, 1 / max(1, spread), FACTORED_TOL)
 
 
-def _matrix_free(problem: LargeProblem, products: int) -> Method:
+def matrix_free(problem: LargeProblem, products: int) -> Method:
     hessian = MatrixFree(problem.ridge, problem.passes, problem.weight, problem.sizes, products)
     found = dependence.unexamined(problem)
     if not problem.penalised:

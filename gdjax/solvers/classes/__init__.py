@@ -1,0 +1,1 @@
+"""The multinomial loss, whose predictions for the classes are coupled by one Hessian."""
