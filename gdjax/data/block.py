@@ -69,6 +69,7 @@ class Column:
     eps: float = EPS  # relative spacing of the type that the values were stored in
     reference: bool = True  # whether a category's first level has no indicator
     count: int = 1  # above 1, it stands for that many columns of an array: name0, name1, …
+    crossed: bool = False  # a formula's product with a category: `levels` names its columns
 
     @property
     def width(self) -> int:
@@ -78,6 +79,8 @@ class Column:
     @property
     def names(self) -> tuple[str, ...]:
         """The names of its columns in X."""
+        if self.crossed:
+            return self.levels
         if self.kind == "category":
             return tuple(f"{self.name}[{level}]" for level in self.levels[int(self.reference) :])
         if self.kind in ("date", "duration"):
@@ -129,6 +132,7 @@ class Reading:
     first_index: int | None = None  # of a LIBSVM file's columns
     offset: str | bool = False  # the name of its column, or True if it was given as values
     classes: list[Any] = field(default_factory=list)  # if y held labels: y is now a position here
+    formula: dict[str, Any] | None = None  # with all that it learnt from the rows
 
 
 class Roles(NamedTuple):
