@@ -32,7 +32,7 @@ def problem(rows=120, columns=8):
 
 @pytest.fixture
 def tables_only(monkeypatch):
-    monkeypatch.delattr(validate, "_descend")
+    monkeypatch.delattr(validate, "fit_predictor")
 
 
 @pytest.fixture

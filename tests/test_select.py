@@ -83,7 +83,7 @@ def both(result):
 
 @pytest.fixture
 def tables_only(monkeypatch):
-    monkeypatch.delattr(validate, "_descend")
+    monkeypatch.delattr(validate, "fit_predictor")
 
 
 @pytest.mark.usefixtures("tables_only")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gdjax.arrays import Floats
 from gdjax.core.arguments import Schedule
 from gdjax.core.losses import RowLoss
 from gdjax.data.block import Source
@@ -155,9 +156,10 @@ def _mcfadden(estimate: Estimate, source: Source, options: Options) -> float:
     return float(1 - statistics.log_likelihood[0] / null)
 
 
-def fit_predictor(dataset: Dataset, terms: Terms, options: Options) -> Predictor:
-    """Only what predicts, without standard errors and their passes."""
-    return _predictor(_descend(dataset, terms, options).estimate, dataset.source, options)
+def fit_predictor(dataset: Dataset, terms: Terms, options: Options) -> tuple[Predictor, Floats]:
+    """Only what predicts, and θ (p, k), without standard errors and their passes."""
+    estimate = _descend(dataset, terms, options).estimate
+    return _predictor(estimate, dataset.source, options), estimate.theta
 
 
 class _Run(NamedTuple):

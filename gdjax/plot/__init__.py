@@ -2,6 +2,7 @@
 
 from gdjax.plot.canvas import save
 from gdjax.plot.data import fit, residuals
+from gdjax.plot.paths import path
 from gdjax.plot.runs import costs, degrees, landscape, widths
 from gdjax.plot.shapes import bowl, contour, parabola
 from gdjax.plot.sweeps import rates, validation
@@ -14,6 +15,7 @@ __all__ = [
     "fit",
     "landscape",
     "parabola",
+    "path",
     "rates",
     "residuals",
     "save",

@@ -11,7 +11,6 @@ from matplotlib.ticker import MaxNLocator
 from gdjax.arrays import Floats, Ints
 from gdjax.core.outcome import Descent
 from gdjax.data.devices import float64_on
-from gdjax.design.terms import Degree
 from gdjax.display import printable
 from gdjax.errors import DataError
 from gdjax.model.result import Fit
@@ -27,7 +26,7 @@ from gdjax.plot.canvas import (
     log_if_wide,
     trail,
 )
-from gdjax.selection.select import Selection
+from gdjax.selection.result import Selection, degree_name, scored
 
 Run: TypeAlias = Fit | Descent
 
@@ -103,25 +102,27 @@ def widths(
 
 
 def degrees(selection: Selection, *, ax: Axes | None = None) -> Axes:
-    """Training and validation error against the degree, at the chosen penalty."""
-    tried, penalty = list(selection.degrees), list(selection.penalties).index(selection.l2)
-    scored = ~np.isnan(selection.scores.validation).all(axis=(0, 1))
-    train = selection.scores.train[:, penalty, scored]
-    validation = selection.scores.validation[:, penalty, scored]
+    """Training and validation error against the degree, at the chosen penalties."""
+    tried, (best, *penalty) = list(selection.degrees), selection.best
+    at: Any = (slice(None), *penalty)
+    train, validation = scored(selection.scores.train)[at], scored(selection.scores.validation)[at]
     whole = all(isinstance(degree, int | np.integer) for degree in tried)
     x = np.array(tried) if whole else np.arange(len(tried))
-    order, best = np.argsort(x), tried.index(selection.degree)
+    order = np.argsort(x)
     ax = axes(ax)
     for name, scores, colour in (("training", train, ROWS), ("validation", validation, MODEL)):
         ax.plot(x[order], scores[order].mean(axis=1), "o-", color=colour, label=name)
     spread = validation[order].min(axis=1), validation[order].max(axis=1)
     ax.fill_between(x[order], *spread, color=MODEL, alpha=0.15, linewidth=0, label="range of folds")
     chosen = f"chosen, with l2 = {selection.l2:g}" if len(selection.penalties) > 1 else "chosen"
+    if len(selection.scores.l1) > 1:
+        chosen += f", at l1 = {selection.l1:.3g}"
     ax.axvline(float(x[best]), color="grey", linestyle=":", label=chosen)
     if whole:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     else:
-        ax.set_xticks(x, list(map(_degree_name, tried)), parse_math=False, rotation=30, ha="right")
+        names = [printable(degree_name(degree)) for degree in tried]
+        ax.set_xticks(x, names, parse_math=False, rotation=30, ha="right")
     log_if_wide(ax, np.array([train.mean(axis=1), validation.mean(axis=1)]))
     loss = selection.fit.loss
     label(ax, "degree", "mean squared error" if loss == "squared" else f"mean {loss} loss")
@@ -180,10 +181,3 @@ def _paths(descent: Descent) -> list[tuple[Floats, bool]]:
     paths = np.hstack([drawable(leaf).reshape(count, -1) for leaf in leaves])
     diverged = np.ravel(descent.status == Descent.DIVERGED)
     return [(path[~np.isnan(path)], bool(each)) for path, each in zip(paths, diverged, strict=True)]
-
-
-def _degree_name(degree: Degree) -> str:
-    """Such as "3", or "hour: 3, day: 2"."""
-    if not isinstance(degree, Mapping):
-        return str(degree)
-    return printable(", ".join(f"{column}: {each}" for column, each in degree.items())) or "1"

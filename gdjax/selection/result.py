@@ -111,9 +111,8 @@ class Selection:
     def plot(self, ax: Any = None) -> Any:
         """The coefficients along a path of l1, or else the errors by degree. Returns axes."""
         from gdjax import plot
-        from gdjax.plot.paths import path
 
-        return (path if len(self.scores.l1) > 1 else plot.degrees)(self, ax=ax)
+        return (plot.path if len(self.scores.l1) > 1 else plot.degrees)(self, ax=ax)
 
     def _report(self) -> Report:
         columns, path = self.table(), self.scores.l1

@@ -14,7 +14,7 @@ from gdjax.design.design import Design, Shift
 from gdjax.design.scaling import check_rows
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.errors import DataError, DivergenceError
-from gdjax.model.fit import _descend, _predictor
+from gdjax.model.fit import fit_predictor
 from gdjax.model.options import Options
 from gdjax.model.predictor import Predictor
 from gdjax.model.score import misses
@@ -177,8 +177,7 @@ class Validation:
             theta0 = starts.get(l2, options.theta0) if warm and l1 else options.theta0
             own = replace(options, l2=l2, l1=l1, theta0=theta0, record_every=None)
             try:
-                estimate = _descend(dataset, terms, own).estimate
-                fitted, starts[l2] = _predictor(estimate, dataset.source, own), estimate.theta
+                fitted, starts[l2] = fit_predictor(dataset, terms, own)
             except (DataError, DivergenceError) as error:
                 if type(error) not in (DataError, DivergenceError):  # another host has stopped
                     raise
