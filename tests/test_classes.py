@@ -61,7 +61,7 @@ def test_matches_statsmodels(rows, weighted, intercept):
 @pytest.mark.filterwarnings("ignore:'C' was deprecated")
 def test_l2_matches_scikit_learn(shape, stored):
     X, y, weights = made(*shape)
-    X = X / X.std(axis=0) - 3 if stored is np.asarray else (X > np.quantile(X, 0.9, axis=0)) * 1.0
+    X = X / X.std(axis=0) - 3 if stored is np.asarray else (np.quantile(X, 0.9, axis=0) < X) * 1.0
     ours = fit(stored(X), y, loss="multinomial", l2=0.01, weights=weights)
     peer = LogisticRegression(C=100 / weights.sum(), solver="newton-cg", tol=1e-12)
     peer.fit(X, y, weights)

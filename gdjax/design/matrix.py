@@ -43,7 +43,8 @@ class DesignMatrix(NamedTuple):
     def matvec(self, beta: Array) -> Any:
         """(Aβ)ᵀ, (k, b)."""
         first = 1 + len(self.dense)
-        return matmul(self.dense.T, beta[1:first]).T + beta[:1].T + self.rest.times(beta[first:])
+        values = matmul(beta[1:first].T, self.dense) + beta[:1].T
+        return values + self.rest.times(beta[first:]) if first < self.width else values
 
     def rmatvec(self, rows: Array) -> Any:
         """Aᵀ · rowsᵀ, (P, k), for `rows` (k, b)."""

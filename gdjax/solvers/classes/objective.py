@@ -20,7 +20,8 @@ from gdjax.solvers.evaluate import CELLS
 from gdjax.solvers.large.problem import LargeProblem
 
 MOST_PRODUCTS = 500  # with the Hessian, in one solve
-STALE = 0.05  # the relative change in z after which a sample's Hessian is summed again
+# The relative changes in z after which a preconditioner is summed again.
+STALE, STALE_DIAGONAL = 0.05, 0.3
 UNSEEN_CURVATURE = 1e-3  # of the mean, added for what a sample misses
 
 
@@ -39,6 +40,7 @@ class ClassObjective:
     # Rows whose Hessian is summed whole. It is exact if they are all, and else a preconditioner.
     sample: Dataset | None
     _summed: tuple[Floats, Floats] | None = field(default=None, init=False)  # z, and H there
+    _gauged: Curvature = field(default=Curvature(np.full(1, np.nan), None, None), init=False)
 
     def shaped(self, column: NDArray[Any]) -> NDArray[Any]:
         return column.reshape(len(self.coordinates.free), -1)
@@ -64,21 +66,22 @@ class ClassObjective:
             self.coordinates.whitener.T,
             self.coordinates.variances,
         )
-        gauge = "none" if self.sample else "diagonal" if variances is None else "totals"
+        gauge = "diagonal" if variances is None else "totals"
+        gauge = "none" if self.sample or _near(z, self._gauged.z, STALE_DIAGONAL) else gauge
         sums = self.dataset.reduce(
             passes.class_sums, self.problem.design, beta, cells=CELLS, gauge=gauge
         )
-        totals = diagonal = None
         if sums.totals is not None:
             totals, level = back @ sums.totals / self.weight, sums.totals[:1] / self.weight
             if variances is None:
                 diagonal = back.power(2) @ sums.diagonal / self.weight
             else:  # as if each class's rows had the spread of all, about a mean of their own
                 diagonal = level * variances + totals**2 / level.clip(EPS**2)
+            self._gauged = Curvature(z, totals, diagonal)
         pull = self._ridge_times(beta)
         value = sums.of_loss[0] / self.weight + (beta * pull).sum() / 2
         gradient = self.centred(back @ (sums.gradient / self.weight + pull))
-        return Local(value, gradient, Curvature(z, totals, diagonal), sums.of_loss)
+        return Local(value, gradient, self._gauged._replace(z=z), sums.of_loss)
 
     def summed(self, rows: Dataset, z: Floats, dtype: type) -> Floats:
         """The Hessian on these rows, with a curvature filled in where it is blind: (r·K, r·K)."""
@@ -99,7 +102,7 @@ class ClassObjective:
     def _at(self, z: Floats) -> Floats:
         assert self.sample
         exact, kept = self.sample is self.dataset, self._summed
-        if not kept or np.linalg.norm(z - kept[0]) > (0 if exact else STALE) * np.linalg.norm(z):
+        if not (kept and _near(z, kept[0], 0 if exact else STALE)):
             dtype = np.float64 if exact else self.coordinates.dtype
             self._summed = kept = z, self.summed(self.sample, z, dtype)
         return kept[1]
@@ -136,6 +139,10 @@ class ClassObjective:
             damping += UNSEEN_CURVATURE * np.median(hessian.diagonal()[free[:, 0]])
         inverse = inverse_of(hessian, free, damping)
         return lambda b: self.centred(inverse(b))
+
+
+def _near(z: Floats, other: Floats, share: float) -> bool:
+    return bool(np.linalg.norm(z - other) <= share * np.linalg.norm(z))
 
 
 def weight_of(rows: Dataset, problem: LargeProblem) -> float:

@@ -1,11 +1,9 @@
 """Sums over rows for the multinomial loss. β is (P, K), and y holds each row's class.
 
-As for any loss, autodiff gives the derivatives in each row's predictions, and BLAS carries them
-back through the linear model.
+As for any loss, autodiff gives the gradient in each row's predictions, and BLAS carries it back
+through the linear model. Curvature comes from a row's probabilities p, as diag(p) − ppᵀ.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -14,11 +12,9 @@ import numpy as np
 
 from gdjax.arrays import Array, matmul, namespace
 from gdjax.core.losses import multinomial
-from gdjax.core.objective import total_loss
 from gdjax.data.block import Block
 from gdjax.data.devices import float64_on
 from gdjax.design.design import Design
-from gdjax.design.matrix import DesignMatrix
 from gdjax.solvers.large.passes import row_weights
 
 Gauge: TypeAlias = Literal["none", "totals", "diagonal"]  # how much of the curvature to sum
@@ -27,47 +23,37 @@ LEAST_ROWS = 256  # blocks are padded to a power of two from this on, so few sha
 
 class Derivatives(NamedTuple):
     sums: Array  # Σw·loss, Σw, and Σw‖y − p‖²
-    scores: Array  # each row's weighted first derivatives, (b, K)
-    curvatures: Array  # and the diagonal of its second
-
-
-def _total(h: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
-    marks = jax.nn.one_hot(y.astype(int), h.shape[1], dtype=h.dtype)
-    return total_loss(h, marks, weights.astype(h.dtype), multinomial)
-
-
-@partial(jax.jit, static_argnames="second")
-def _differentiate(h: jax.Array, y: jax.Array, weights: jax.Array, second: bool) -> Derivatives:
-    value, scores = jax.value_and_grad(_total)(h, y, weights)
-    sizes = abs(scores) / jnp.where(weights > 0, weights, 1)[:, None]  # p, or 1 − p
-    sums = jnp.stack([value, weights.sum(), (abs(scores) * sizes).sum()])
-    return Derivatives(sums, scores, abs(scores) * (1 - sizes) if second else scores[:, :0])
+    scores: Array  # each row's weighted first derivatives, (K, b)
 
 
 @jax.jit
-def _bend(both: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
-    """How the scores change, for predictions beside their changes, (b, 2K)."""
-    h, change = jnp.split(both, 2, axis=1)
-    bent: jax.Array = jax.jvp(lambda h: jax.grad(_total)(h, y, weights), (h,), (change,))[1]
-    return bent
+def _differentiate(h: jax.Array, y: jax.Array, weights: jax.Array) -> Derivatives:
+    marks = 1.0 * (y[None] == jnp.arange(len(h))[:, None])
+    by_columns = jax.vmap(multinomial, 1, 1)  # XLA is far quicker along rows than along classes
+
+    def total(h: jax.Array) -> jax.Array:
+        return (weights * by_columns(h, marks).sum(axis=0)).sum()
+
+    value, scores = jax.value_and_grad(total)(h)
+    missed = (scores**2).sum(axis=0) / jnp.where(weights > 0, weights, 1)
+    return Derivatives(jnp.stack([value, weights.sum(), missed.sum()]), scores)
 
 
-def _on_rows(function: Callable[..., Any], h: Array, block: Block) -> Any:
-    """A compiled function of the predictions. Host rows are padded with rows of zero weight."""
-    parts = [h, block.y[:, 0].astype(float), row_weights(block)]
+def differentiate(h: Array, block: Block) -> Derivatives:
+    """At the predictions h (K, b). Host rows are padded with rows of zero weight."""
+    parts, rows = [h, block.y[:, 0].astype(float), row_weights(block)], h.shape[1]
     if namespace(h) is not np:
-        return function(*parts)
-    if extra := max(LEAST_ROWS, 2 ** (len(h) - 1).bit_length()) - len(h):
-        parts = [np.concatenate([a, np.zeros((extra, *a.shape[1:]), a.dtype)]) for a in parts]
+        return Derivatives(*_differentiate(*parts))
+    if extra := max(LEAST_ROWS, 2 ** (rows - 1).bit_length()) - rows:
+        parts = [np.concatenate([a, np.zeros((*a.shape[:-1], extra))], axis=-1) for a in parts]
     with float64_on():
-        found = jax.tree.map(np.asarray, function(*parts))
-    return jax.tree.map(lambda part: part[: len(h)] if part.ndim == 2 else part, found)
+        sums, scores = map(np.asarray, _differentiate(*parts))
+    return Derivatives(sums, scores[:, :rows])
 
 
-def differentiate(h: Array, block: Block, second: bool = False) -> Derivatives:
-    """At the predictions h (b, K)."""
-    found: Derivatives = _on_rows(partial(_differentiate, second=second), h, block)
-    return found
+def probabilities(h: Array) -> Any:
+    """(K, b), as h is."""
+    return multinomial.mean(h.T).T
 
 
 class ClassSums(NamedTuple):
@@ -80,10 +66,14 @@ class ClassSums(NamedTuple):
 def class_sums(block: Block, design: Design, beta: Array, gauge: Gauge) -> ClassSums:
     block = design.weighed(block)
     matrix = design.matrix(block.X)
-    sums, scores, curvatures = differentiate(matrix.matvec(beta).T, block, gauge != "none")
-    totals = None if gauge == "none" else matrix.rmatvec(curvatures.T)
-    diagonal = matrix.squared().rmatvec(curvatures.T) if gauge == "diagonal" else None
-    return ClassSums(sums, matrix.rmatvec(scores.T), totals, diagonal)
+    sums, scores = differentiate(h := matrix.matvec(beta), block)
+    totals = diagonal = None
+    if gauge != "none":
+        shares = probabilities(h)
+        curvatures = shares * (1 - shares) * row_weights(block)[None]
+        totals = matrix.rmatvec(curvatures)
+        diagonal = matrix.squared().rmatvec(curvatures) if gauge == "diagonal" else None
+    return ClassSums(sums, matrix.rmatvec(scores), totals, diagonal)
 
 
 def class_weights(block: Block, design: Design, classes: int) -> Array:
@@ -95,16 +85,16 @@ def class_weights(block: Block, design: Design, classes: int) -> Array:
     return weights
 
 
-def _matrix(block: Block, design: Design, dtype: Any) -> DesignMatrix:
-    matrix = design.matrix(block.X)
-    return matrix._replace(dense=matrix.dense.astype(dtype, copy=False))
-
-
 def hessian_times(block: Block, design: Design, both: Array) -> Array:
     """H·move, (P, K), for β beside the move. It works in their precision."""
     block = design.weighed(block)
-    matrix = _matrix(block, design, both.dtype)
-    product: Array = matrix.rmatvec(_on_rows(_bend, matrix.matvec(both).T, block).T)
+    matrix = design.matrix(block.X)
+    matrix = matrix._replace(dense=matrix.dense.astype(both.dtype, copy=False))
+    h, changes = namespace(both, block.y).split(matrix.matvec(both), 2)
+    shares = probabilities(h)
+    bent = shares * (changes - (shares * changes).sum(axis=0)[None])
+    bent = bent if block.weights is None else bent * block.weights.astype(both.dtype)[None]
+    product: Array = matrix.rmatvec(bent)
     return product.astype(float)
 
 
@@ -112,7 +102,7 @@ def pair_sums(block: Block, design: Design, beta: Array, whitener: Array, dtype:
     """Σw·pₖ·pₗ·aaᵀ over whitened rows a, for each two classes: (K·r, K·r), summed in `dtype`."""
     block = design.weighed(block)
     matrix, xp = design.matrix(block.X), namespace(block.y, beta)
-    shares = multinomial.mean(matrix.matvec(beta).T).T * xp.sqrt(row_weights(block))[None]
+    shares = probabilities(matrix.matvec(beta)) * xp.sqrt(row_weights(block))[None]
     shares, columns = (
         a.astype(dtype, order="C") if xp is np else a.astype(dtype)
         for a in (shares * (shares > xp.finfo(dtype).eps ** 2), matrix.matvec(whitener))
