@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -20,6 +20,14 @@ from gdjax.io.scan import Table
 from gdjax.io.values import NO_LEVEL, UNSEEN, Values, as_labels, coder
 
 KEEP_BYTES = 2**26
+Unseen: TypeAlias = Literal["error", "nan", "skip"]
+
+
+class Layout(Protocol):
+    columns: tuple[Column, ...]
+
+    def __call__(self, batch: Batch, codes: Sequence[Ints]) -> Floats | Coded:
+        """X, from a batch and the codes of the encoding's categories."""
 
 
 class Decoded(NamedTuple):
@@ -35,9 +43,10 @@ class Encoding:
     targets: tuple[Column, ...]
     weights: str | None = None
     groups: tuple[Column, ...] = ()
-    unseen: Literal["error", "nan", "skip"] = "error"
+    unseen: Unseen = "error"
     domain: Domain = ANY_NUMBER
     offset: str | None = None
+    layout: Layout | None = None  # a formula's, which then makes X
 
     @property
     def classes(self) -> tuple[Column, ...]:
@@ -114,29 +123,36 @@ class Encoding:
         if self.groups:
             second = codes.pop() * len(self.groups[0].levels) if len(self.groups) > 1 else 0
             block = block._replace(groups=codes.pop() + second)
-        block = block._replace(X=self._inputs(block.X, codes, None if self.targets else unusable))
+        X = self.layout(batch, codes) if self.layout else self._inputs(block.X, codes)
+        block = block._replace(
+            X=_blanked(X, unusable) if unusable.any() and not self.targets else X
+        )
         if not (self.targets and unusable.any()):
             return Decoded(block, LeftOut())
         left_out = LeftOut(int(missing.sum()), int((unusable & ~missing).sum()))
         return Decoded(block.take(np.flatnonzero(~unusable)), left_out)
 
-    def _inputs(self, numbers: Floats, codes: list[Ints], unknown: Bools | None) -> Floats | Coded:
-        """X, in which the `unknown` rows hold NaN."""
-        if unknown is not None and not unknown.any():
-            unknown = None
-        if unknown is not None:
-            numbers = np.where(unknown[:, None], np.nan, numbers)
+    def _inputs(self, numbers: Floats, codes: list[Ints]) -> Floats | Coded:
         if not codes:
             return numbers
         starts = accumulate((column.width for column in self.columns), initial=0)
         placed = [(c, at) for c, at in zip(self.columns, starts, strict=False) if c.levels]
-        marks, values = np.array(codes, np.int32).T, None
+        marks = np.array(codes, np.int32).T
         marks += [int(not column.reference) for column, _ in placed]
-        if unknown is not None:
-            marks[unknown] = 0
-            values = np.where(unknown[:, None], np.nan, np.ones(marks.shape))
         counts = tuple(column.width for column, _ in placed)
-        return Coded(numbers, marks, values, counts, tuple(at for _, at in placed))
+        return Coded(numbers, marks, None, counts, tuple(at for _, at in placed))
+
+
+def _blanked(X: Floats | Coded, rows: Bools) -> Floats | Coded:
+    """With NaN in these rows."""
+
+    def blank(values: Floats) -> Floats:
+        return np.where(rows[:, None], np.nan, values)
+
+    if not isinstance(X, Coded):
+        return blank(X)
+    values = blank(np.ones(X.codes.shape) if X.values is None else X.values)
+    return replace(X, numbers=blank(X.numbers), codes=X.codes * ~rows[:, None], values=values)
 
 
 def _side_by_side(columns: Sequence[NDArray[Any]], rows: int) -> Floats:
@@ -167,7 +183,8 @@ class BlockReader:
             return
         kept: list[Block] = []
         size = missing = unseen = 0
-        room = KEEP_BYTES if self.table.from_files or self.encoding.labelled else -1
+        costly = self.table.from_files or self.encoding.labelled or self.encoding.layout
+        room = KEEP_BYTES if costly else -1
         with closing(prefetch(self.encoding.decode, self.encoding.batches(self.table))) as batches:
             for decoded in batches:
                 missing += decoded.left_out.missing

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from gdjax.data.arrays import from_dlpack
@@ -18,6 +19,8 @@ PROBED_ROWS = 2**12
 
 def is_frame(value: object) -> bool:
     """Whether a value has named columns, even behind a proxy. Arrays do not import narwhals."""
+    if isinstance(value, dict):
+        return not hasattr(value, "tocsr")  # one of SciPy's sparse formats is a dict too
     streams = hasattr(value, "__arrow_c_stream__")
     named = streams or hasattr(value, "collect_schema") or hasattr(value, "columns")
     if not named or getattr(value, "ndim", 2) != 2:
@@ -44,12 +47,26 @@ def rereadable(frame: Frame) -> Frame:
         return frame
     import pyarrow as pa
 
+    if isinstance(frame, dict):
+        try:
+            return pa.table({str(name): _as_arrow(values) for name, values in frame.items()})
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise DataError(f"a dict must hold columns of one length and type: {error}") from None
     if not hasattr(frame, "__arrow_c_stream__"):
         return nw.from_native(frame).lazy().collect().to_arrow()
     try:
         return pa.RecordBatchReader.from_stream(frame).read_all()
     except pa.ArrowException as error:
         raise DataError(f"the Arrow stream cannot be read as a table: {error}") from error
+
+
+def _as_arrow(values: Any) -> Arrow:
+    import pyarrow as pa
+
+    if isinstance(values, str):
+        raise TypeError(f"{values!r:.40} is not a list of values")
+    values = np.asarray(values) if isinstance(values, jax.Array) else values
+    return pa.array(values, from_pandas=True)
 
 
 def frame_part(frame: Frame) -> Part:

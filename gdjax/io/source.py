@@ -10,6 +10,7 @@ from gdjax.data.block import Column, Reading, Roles, Source, default_names, name
 from gdjax.data.hosts import Gather, alone
 from gdjax.data.offsets import is_constant, with_constant
 from gdjax.errors import DataError
+from gdjax.io.formula.source import open_formula, open_formula_like
 from gdjax.io.frames import check_indexes
 from gdjax.io.libsvm import libsvm_paths, read_libsvm
 from gdjax.io.table import is_table, open_like, open_table
@@ -33,6 +34,8 @@ def open_source(X: Any, y: Any, roles: Roles, gather: Gather = alone) -> Source:
         X, y, read = read_libsvm(paths, roles.domain, gather, Reading())
         rows = open_source(X, y, roles, gather)
         return replace(rows, reading=replace(rows.reading, first_index=read.first_index))
+    if is_table(X) and roles.formula is not None:
+        return open_formula(X, y, roles, gather)
     if is_table(X):
         return open_table(X, y, roles, gather)
     if by_name or str in map(type, (y, *beside)):
@@ -110,6 +113,8 @@ def _open_as(
     unseen: Literal["error", "nan", "skip"],
 ) -> Source:
     _check_indexes(X, y, roles)
+    if reading.formula:
+        return open_formula_like(X, reading, y, roles, unseen)
     inputs = sum(column.width for column in columns)
     if paths := libsvm_paths(X):
         X, own, _ = read_libsvm(paths, roles.domain, alone, reading, inputs)
