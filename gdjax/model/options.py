@@ -14,6 +14,7 @@ from gdjax.data.arrays import as_numbers
 from gdjax.data.block import Roles
 from gdjax.design.terms import Degree, Terms
 from gdjax.errors import DataError, suggestion
+from gdjax.io.formula.syntax import has_intercept
 from gdjax.model.inference.kinds import kind_of
 from gdjax.solvers.plain_descent import Update
 from gdjax.solvers.problem import Specification
@@ -70,6 +71,8 @@ class Options:
         for name in ("intercept", "standardize"):
             if np.ndim(getattr(self, name)) or getattr(self, name) not in (True, False):
                 raise DataError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.formula is not None and not has_intercept(self.formula):
+            keep("intercept", False)
         if self.batch_size and not self.sets_update:
             raise DataError("batch_size needs a learning_rate or an optimizer")
         check_update(self.learning_rate, self.optimizer)

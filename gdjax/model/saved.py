@@ -23,6 +23,7 @@ from gdjax.design.design import Design, Shift
 from gdjax.design.terms import shared_terms
 from gdjax.errors import DataError
 from gdjax.io.file import PathName
+from gdjax.io.formula.formula import check_saved
 from gdjax.linalg.double_double import DoubleDouble
 from gdjax.model.inference.arrow import ArrowCovariance, Form
 from gdjax.model.inference.covariance import Covariance, Marginals
@@ -41,6 +42,7 @@ Packed: TypeAlias = str  # a .npy file in base 64, after gzip if it is long and 
 
 def save(fit: Fit, path: PathName) -> None:
     """Write a model whole, or leave the path as it was."""
+    check_saved(fit.model.reading)
     document = _document(fit)
     sealed = {**document, "sha256": _checksum(document)}
     with replacing(path) as draft:
@@ -292,6 +294,7 @@ def _fit(document: Document) -> Fit:
         restored(document["loss"], document["delta"]),
         Reading(**document["reading"]),
     )
+    check_saved(model.reading)
     known = covariance and _read_covariance(covariance, design)
     values = _read(dict.fromkeys(_RECORDED) | document, _FIT | _RECORDED)
     values |= _read({"mcfadden_r2": "nan"} | document, _CLASSIFIER)
