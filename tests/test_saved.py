@@ -107,6 +107,7 @@ def test_a_version_1_file_is_saved_again_as_version_2_with_nothing_lost(tmp_path
     old, new = (json.loads(path.read_text()) for path in (VERSION_1, tmp_path / "model.json"))
     assert (old.pop("version"), new.pop("version")) == (1, 2)
     assert all(column.pop("reference") for column in new["columns"])
+    assert not any(column.pop("crossed") for column in new["columns"])
     assert all(column.pop("count") == 1 for column in new["columns"])
     assert (new["basis"].pop("dense_columns"), new["uncertainty"].pop("form")) == (None, "whitened")
     assert not any(new.pop("reading").values())
