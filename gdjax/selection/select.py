@@ -11,6 +11,7 @@ from gdjax.arrays import Floats
 from gdjax.core.arguments import real_number, whole_number
 from gdjax.data.dataset import Dataset
 from gdjax.errors import ConvergenceWarning, DataError, warn
+from gdjax.io.formula.syntax import sides
 from gdjax.io.frames import is_frame
 from gdjax.io.libsvm import libsvm_paths
 from gdjax.io.table import is_table
@@ -89,11 +90,11 @@ def select(
             dataset = replace(dataset, width=width_of(rows, models[i]))
             fit = fit_rows(dataset, models[i], chosen, matrix)
         else:  # the rows are grouped by fold, and the standard errors need them by cluster
-            features = (
-                [column.name for column in rows.columns]
-                if is_table(X) and not libsvm_paths(X) and chosen.formula is None
-                else None
-            )
+            features = None
+            if rows.reading.formula:
+                features = rows.reading.formula["dot"]
+            elif is_table(X) and not libsvm_paths(X):
+                features = [column.name for column in rows.columns]
             with opened(X, y, replace(chosen, features=features)) as (dataset, terms):
                 fit = fit_rows(dataset, terms, chosen, matrix)
         thetas = _thetas(validation, penalties, fit, (i, j))
@@ -140,7 +141,8 @@ def _labels(X: Any, folds: Any, options: Options) -> Any:
     if not is_table(X):
         raise DataError(f"folds must be a count, 'forward' or a label for each row, not {folds!r}")
     named = {each for each in groupings(options.cov) if isinstance(each, str)}
-    if named - {folds} and options.features is None and options.formula is None:
+    takes_the_rest = options.formula is None or "." in sides(options.formula).right
+    if named - {folds} and options.features is None and takes_the_rest:
         raise DataError("with one column of folds and another of clusters, list the features")
     return folds
 
