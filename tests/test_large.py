@@ -227,7 +227,7 @@ def test_columns_that_sums_cannot_tell_apart_are_still_fitted(expands):
 def test_a_level_with_one_outcome_is_named(level):
     frame = shops()
     frame.loc[frame.shop == level, "logistic"] = False
-    with pytest.raises(gdjax.DataError, match=r"separable by .*shop\["):
+    with pytest.raises(gdjax.DataError, match=f"separable.*where 'shop' is '{level}'"):
         gdjax.fit(frame, "logistic", features=FEATURES, loss="logistic")
 
 

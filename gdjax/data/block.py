@@ -15,6 +15,7 @@ Kind: TypeAlias = Literal["number", "boolean", "date", "duration", "category"]
 Labels: TypeAlias = Literal["never", "if text", "always"]  # when y names classes
 
 ANY_NUMBER: Domain = (-np.inf, np.inf)
+MOST_SPANNED, SPANNED_ROWS = 100, 256  # the inputs whose spans a model keeps, and from how many
 
 
 def outside(domain: Domain, value: float) -> str:
@@ -108,6 +109,14 @@ def name_at(columns: Sequence[Column], at: int) -> str:
     raise IndexError(at)
 
 
+def spans_of(names: Sequence[str], sample: Array) -> dict[str, list[float]]:
+    """Each column's least, middle and greatest value in some rows, for plots to go by."""
+    ordered = np.sort(np.asarray(sample, float), axis=0).T  # NaN goes last
+    known = (column[np.isfinite(column)] for column in ordered)
+    pairs = zip(names, known, strict=True)
+    return {name: x[[0, len(x) // 2, -1]].tolist() for name, x in pairs if len(x)}
+
+
 def default_names(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}{j}" for j in range(count)]
 
@@ -133,6 +142,7 @@ class Reading:
     offset: str | bool = False  # the name of its column, or True if it was given as values
     classes: list[Any] = field(default_factory=list)  # if y held labels: y is now a position here
     formula: dict[str, Any] | None = None  # with all that it learnt from the rows
+    spans: dict[str, list[float]] = field(default_factory=dict)  # see `spans_of`
 
 
 class Roles(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 from gdjax.arrays import Floats
 from gdjax.core.arguments import Schedule
 from gdjax.core.losses import RowLoss
-from gdjax.data.block import Source
+from gdjax.data.block import MOST_SPANNED, SPANNED_ROWS, Source, singly, spans_of
+from gdjax.data.compact import Coded, densely
 from gdjax.data.dataset import Dataset
 from gdjax.design.terms import MOST_FACTORED, Degree, Terms
 from gdjax.errors import ConvergenceWarning, DataError, RankWarning, warn
@@ -105,6 +106,7 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
     (estimate, converged, covariance), source = _descend(dataset, terms, options), dataset.source
     design, statistics = estimate.design, estimate.statistics
     penalised = bool(options.l2 or options.l1)
+    source.reading.spans = source.reading.spans or _spans(dataset)
     if not np.isfinite(estimate.theta).all():
         raise DataError("θ is beyond the range of float64 in these units: rescale the columns")
     if estimate.rank < len(estimate.theta) and not penalised:
@@ -144,6 +146,16 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         model=_predictor(estimate, source, options),
         covariance=covariance(options.covariance) if has_errors else None,
     )
+
+
+def _spans(dataset: Dataset) -> dict[str, list[float]]:
+    numeric = [column for column in dataset.source.columns if column.kind != "category"]
+    if dataset.source.reading.formula or sum(column.count for column in numeric) > MOST_SPANNED:
+        return {}
+    sample = dataset.sample(SPANNED_ROWS)
+    X = sample.X.numbers if isinstance(sample.X, Coded) else densely(sample.X)
+    rows = slice(None) if sample.weights is None else sample.weights != 0
+    return spans_of([column.name for column in singly(numeric)], X[rows])
 
 
 def _mcfadden(estimate: Estimate, source: Source, options: Options) -> float:

@@ -49,13 +49,19 @@ class Predictor:
             weights=weights, offset=offset, domain=self.loss.domain, labels=self.loss.labels
         )
 
-    def labelled(self, X: Any, y: Any, weights: Any, offset: Any = None) -> Source:
-        """Rows with this model's columns and targets, leaving out those that it cannot predict."""
+    def labelled(
+        self, X: Any, y: Any, weights: Any, offset: Any = None, inputs: tuple[Column, ...] = ()
+    ) -> Source:
+        """Rows with this model's columns and targets, leaving out those that it cannot predict.
+
+        For a formula, `inputs` asks for those columns of the table in place of the terms.
+        """
         if callable(X) and not (y is None and weights is None):
             raise DataError("with a function as X, yield (X, y) or (X, y, weights)")
         if y is None and not callable(X):
             raise DataError("y is missing: an array X needs an array of targets")
-        rows = open_as(X, self.columns, self.reading, y, self.roles(weights, offset), "skip")
+        roles = self.roles(weights, offset)._replace(features=inputs)
+        rows = open_as(X, self.columns, self.reading, y, roles, "skip")
         rows = moved_to_y(rows) if self.loss.of_residual else rows
         if len(rows.targets) != (k := len(self.design.targets.scale)):
             raise DataError(f"the model has {k} targets, but y has {len(rows.targets)}")

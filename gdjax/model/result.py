@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from gdjax.arrays import Array, Floats
-from gdjax.data.block import Source, names_in
+from gdjax.data.block import Column, Source, names_in
 from gdjax.data.compact import Compact
 from gdjax.display import Report
 from gdjax.errors import DataError
@@ -185,10 +185,12 @@ class Fit:
         """R², RMSE and the mean loss on any rows. In a table, y defaults to the fitted targets."""
         return score(self.model, self.rows_of(X, y, weights, offset))
 
-    def rows_of(self, X: Any, y: Any, weights: Any, offset: Any = None) -> Source:
+    def rows_of(
+        self, X: Any, y: Any, weights: Any, offset: Any = None, inputs: tuple[Column, ...] = ()
+    ) -> Source:
         """Any source, as the blocks that `score`, `verify` and the plots read."""
         y = list(self.targets) if y is None and is_table(X) else y
-        return self.model.labelled(X, y, weights, offset)
+        return self.model.labelled(X, y, weights, offset, inputs)
 
     def table(self, level: float = 0.95) -> dict[str, Any]:
         """Columns with a row for each coefficient, as `pandas.DataFrame` and Polars take them."""
@@ -204,11 +206,13 @@ class Fit:
 
         return verify_fit(self, X, y, weights=weights)
 
-    def plot(self, X: Any = None, y: Any = None, *, ax: Any = None) -> Any:
-        """The rows with the fitted curve or, given no rows, J against the step. Returns axes."""
+    def plot(self, X: Any = None, y: Any = None, *, x: Any = None, **options: Any) -> Any:
+        """`plot.along` the input x; else `plot.fit` on the rows; else `plot.costs`."""
         from gdjax import plot
 
-        return plot.costs(self, ax=ax) if X is None else plot.fit(self, X, y, ax=ax)
+        if x is not None:
+            return plot.along(self, x, X, y, **options)
+        return plot.costs(self, **options) if X is None else plot.fit(self, X, y, **options)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model as JSON, for `gdjax.load`."""

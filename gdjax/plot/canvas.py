@@ -46,6 +46,10 @@ def legend(ax: Any, title: str | None = None) -> Any:
     return drawn
 
 
+def class_name(label: object) -> str:
+    return f" {printable(str(label))}"  # a legend would hide one that starts with an underscore
+
+
 def drawable(values: Any) -> Floats:
     array = np.asarray(values, float)
     return np.where(abs(array) < HUGE * max(1, abs(float(array.flat[0]))), array, np.nan)

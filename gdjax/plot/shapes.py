@@ -58,13 +58,14 @@ def parabola(
     y: Any = None,
     *,
     weights: Any = None,
+    offset: Any = None,
     parameter: Name | None = None,
     target: Name = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """J against one parameter, by default the first slope, with any recorded path."""
     chosen = None if parameter is None else [parameter]
-    scene = _scene(fit, FitRows(fit, X, y, weights), 1, chosen, target)
+    scene = _scene(fit, FitRows(fit, X, y, weights, offset), 1, chosen, target)
     ax = axes(ax)
     ax.plot(*scene.grid(301), color=ROWS)
     return scene.finish(ax, heights=True)
@@ -76,12 +77,13 @@ def contour(
     y: Any = None,
     *,
     weights: Any = None,
+    offset: Any = None,
     parameters: Sequence[Name] | None = None,
     target: Name = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """Contours of J over two parameters, by default the first two slopes, with any path."""
-    scene = _scene(fit, FitRows(fit, X, y, weights), 2, parameters, target)
+    scene = _scene(fit, FitRows(fit, X, y, weights, offset), 2, parameters, target)
     *mesh, J = scene.grid(401 if fit.loss == "squared" else 101)
     low, high = J.min(), np.quantile(J[np.isfinite(J)], 0.9)
     # Even steps in the square root space a quadratic's contours evenly.
@@ -99,12 +101,13 @@ def bowl(
     y: Any = None,
     *,
     weights: Any = None,
+    offset: Any = None,
     parameters: Sequence[Name] | None = None,
     target: Name = 0,
     ax: Axes | None = None,
 ) -> Axes:
     """`contour` as a surface in three dimensions."""
-    scene = _scene(fit, FitRows(fit, X, y, weights), 2, parameters, target)
+    scene = _scene(fit, FitRows(fit, X, y, weights, offset), 2, parameters, target)
     space: Any = axes(ax, "3d")
     space.computed_zorder = False  # or the surface would cover the path
     space.plot_surface(*scene.grid(49), cmap="viridis", alpha=0.6, linewidth=0)

@@ -74,6 +74,8 @@ def _remainder(moves: jax.Array, sample: jax.Array, loss: Loss) -> jax.Array:
 def cut(fit: Fit, rows: FitRows, chosen: Sequence[int], target: int) -> Slice:
     """One pass over the rows, and one more for a penalty on standardized terms."""
     design, loss = fit.model.design, fit.model.loss
+    if loss.per_class:
+        raise DataError("the shape of J is not drawn for the multinomial loss")
     monomials = [list(design.terms.monomials[design.first + at]) for at in chosen]
 
     def evaluate(block: Block) -> tuple[tuple[Any, ...], Floats]:
@@ -84,7 +86,9 @@ def cut(fit: Fit, rows: FitRows, chosen: Sequence[int], target: int) -> Slice:
         if loss.name == "squared":
             value, score, curvature = (w @ (h - block.y) ** 2).sum() / 2, w * (h[:, target] - y), w
         else:
-            (value, *_), score, curvature = differentiate(h[:, 0], block, np.zeros(()), loss, True)
+            (value, *_), score, curvature = differentiate(
+                h[:, 0], block._replace(offset=None), np.zeros(()), loss, True
+            )
         sums = len(w), w.sum(), value, terms @ score, terms * curvature @ terms.T
         return sums, np.vstack([h[:, target], y, w, terms]).T
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gdjax.data.block import Column, Reading, Roles, Source
+import numpy as np
+
+from gdjax.data.block import MOST_SPANNED, SPANNED_ROWS, Column, Reading, Roles, Source, spans_of
 from gdjax.data.hosts import Gather
 from gdjax.errors import DataError
-from gdjax.io.choose import Chosen, choose, choose_names, on_every_host
+from gdjax.io.choose import Chosen, choose, choose_names, first_batch, on_every_host
 from gdjax.io.encode import Encoding, Unseen
 from gdjax.io.formula.categories import Coding, coding_of, ordered
 from gdjax.io.formula.formula import Formula, columns_in
@@ -87,6 +89,7 @@ def open_formula(source: Any, y: Any, wanted: Roles, gather: Gather) -> Source:
     spanning = [name for name in right if _sums_to_one(formula, name)]
     formula.terms = full_rank(terms, spanning)
     table.dialect.reading.formula = formula.plain()
+    table.dialect.reading.spans = _spans(table)
     return _with_terms(table, encoding, roles.targets)
 
 
@@ -140,6 +143,15 @@ def _keep_levels(formula: Formula, found: Sequence[Column], codings: dict[str, C
             formula.inputs[read.name] = replace(read, levels=column.levels[:MOST_LEVELS])
 
 
+def _spans(table: FormulaTable) -> dict[str, list[float]]:
+    numeric = [column for column in table.formula.inputs.values() if column.kind != "category"]
+    names = [column.name for column in numeric]
+    if not (0 < len(names) <= MOST_SPANNED and (batch := first_batch(table, names))):
+        return {}
+    every = max(1, batch.rows // SPANNED_ROWS)
+    return spans_of(names, np.transpose([batch.numbers(c.name, c.kind)[::every] for c in numeric]))
+
+
 def _sums_to_one(formula: Formula, name: str) -> bool:
     state = formula.states.get(formula.codes.get(name, ""), {})
     return formula.factors[name].kind == "category" or bool(state.get("sums_to_one"))
@@ -169,5 +181,8 @@ def open_formula_like(
         read = map(loosely, formula.reads(formula.targets))
         y = formula.targets if loosely(y) in read else y
     table = FormulaTable(source, formula, reading, strict=unseen != "nan")
+    if wanted.features:  # these columns of the table, in place of the terms
+        columns = (*wanted.features, Column(COMPLETE))
+        return rows_of(table, *encoding_like(table, columns, reading, y, wanted, unseen))
     columns = (Column(COMPLETE),)
     return _with_terms(table, *encoding_like(table, columns, reading, y, wanted, unseen))
