@@ -1,116 +1,94 @@
 """Losses: functions of (prediction, y) that return one value for each row."""
 
 import math
+import re
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cache, lru_cache, partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln, xlog1py, xlogy
 
-from gdjax.arrays import A, namespace
+from gdjax.core import likelihoods, means
 from gdjax.core.arguments import real_number
+from gdjax.core.likelihoods import Dispersion, Likelihood
+from gdjax.core.likelihoods import RowLoss as RowLoss
 from gdjax.errors import DataError, suggestion
 
-RowLoss: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
-
-STIRLING_FROM = 30  # the count from which three terms of Stirling's series give 14 digits
-
-
-class Likelihood(NamedTuple):
-    """What else is known of a loss that is −log p(y), with no scale left to estimate."""
-
-    mean: Callable[[Any], Any]  # of y, given the prediction; for NumPy or JAX
-    excess: RowLoss  # the loss less its least value for this y, which is half the deviance
-    saturated: Callable[[jax.Array], jax.Array]  # −log p(y) where the loss is least
+ANY_NUMBER = (-math.inf, math.inf)
+POSITIVE = (np.finfo(float).tiny, math.inf)  # a NumPy number, so that float32 cannot round it to 0
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss, with what a fit needs to know about it."""
+    """A loss, with what a fit needs to know about it.
 
-    name: str
-    function: RowLoss = field(repr=False)
-    domain: tuple[float, float] = (-math.inf, math.inf)  # of y
+    Args:
+        value: a JAX function of (h, y) that returns one value for each row.
+        mean: what turns h into a prediction of y: a JAX function, or one of "identity", "exp",
+            "sigmoid", "softplus", "reciprocal" and "square". Only those six can be saved.
+        domain: the least and the greatest y that the loss takes.
+    """
+
+    value: Callable[..., jax.Array] = field(repr=False)
+    mean: Any = field(default=means.identity, repr=False)
+    domain: tuple[float, float] = ANY_NUMBER
+    _: KW_ONLY
+    name: str = "custom"
+    parameter: float | None = None  # Huber's δ, Tweedie's power or a quantile's q
     likelihood: Likelihood | None = field(default=None, repr=False)
-    delta: float | None = None
+    dispersion: Dispersion | None = field(default=None, repr=False)
     of_residual: bool = False  # whether it depends only on h − y, so that both may be shifted
     quadratic: bool = False  # whether its Hessian never changes, so that one pass gives all of J
+    kinked: bool = False  # whether it is two straight lines, which `smoothed` can join
     labels: Literal["never", "if text", "always"] = "never"  # when y names classes
     trace: Hashable = field(default=None, repr=False)  # what the user's function now computes
+    width: Any = field(default=None, repr=False)  # see `smoothed`; the pytree's only leaf
 
     def __call__(self, prediction: jax.Array, y: jax.Array) -> jax.Array:
-        return self.function(prediction, y)
+        if self.width is None:
+            return self.value(prediction, y)
+        return self.value(prediction, y, self.width)
+
+    def smoothed(self, width: Any) -> "Loss":
+        """With the kink rounded off over residuals of about this size."""
+        return replace(self, width=width)
+
+    @property
+    def delta(self) -> float | None:
+        return self.parameter if self.name == "huber" else None
+
+    @property
+    def label(self) -> str:
+        """The text that names it, such as "quantile(0.9)"."""
+        return self.name if self.parameter is None else f"{self.name}({self.parameter!r})"
 
     @property
     def per_class(self) -> bool:
         """Whether a row has a prediction for each class, along the last axis."""
         return self.labels == "always"
 
-    def mean(self, prediction: A) -> A:
-        """The mean response: a probability, a rate, or the prediction itself."""
-        return self.likelihood.mean(prediction) if self.likelihood else prediction
+    @property
+    def counts_rows(self) -> bool:
+        """Whether weights count repeated rows, as they do where there is no scale to estimate."""
+        return bool(self.likelihood) and not self.dispersion
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restored, (self.name, self.delta)
+        if self.name != "custom":
+            return as_loss, (self.label,)
+        if self.trace is None:  # as the user made it, and not as a model keeps it
+            return Loss, (self.value, self.mean, self.domain)
+        return _without_value, (self.mean, self.domain)
+
+    def __deepcopy__(self, memo: object) -> "Loss":
+        return self
 
 
-def _exp(h: A) -> A:
-    result: A = namespace(h).exp(h)
-    return result
-
-
-def _poisson_excess(h: jax.Array, y: jax.Array) -> jax.Array:
-    """μ − y − y·log(μ / y) for μ = eʰ. Near μ = y, the logarithm must come from μ − y."""
-    gap, divisor = jnp.exp(h) - y, jnp.where(y > 0, y, 1)
-    log_ratio = jnp.where(abs(gap) < y / 2, jnp.log1p(gap / divisor), h - jnp.log(divisor))
-    return gap - y * log_ratio
-
-
-def _poisson_saturated(y: jax.Array) -> jax.Array:
-    """log y! − y·log y + y, whose terms cancel for a large count."""
-    n = jnp.maximum(y, STIRLING_FROM)
-    series = jnp.log(2 * math.pi * n) / 2 + 1 / (12 * n) - 1 / (360 * n**3) + 1 / (1260 * n**5)
-    return jnp.where(y < STIRLING_FROM, gammaln(y + 1) - xlogy(y, y) + y, series)
-
-
-def _logistic_excess(h: jax.Array, y: jax.Array) -> jax.Array:
-    """A share y is two counts, of successes and of failures. Labels 0 and 1 need less work."""
-
-    def of_shares() -> jax.Array:
-        successes = _poisson_excess(jax.nn.log_sigmoid(h), y)
-        return successes + _poisson_excess(jax.nn.log_sigmoid(-h), 1 - y)
-
-    labels = ((y == 0) | (y == 1)).all()
-    excess: jax.Array = jax.lax.cond(labels, lambda: jnp.logaddexp(0, (1 - 2 * y) * h), of_shares)
-    return excess
-
-
-squared = Loss("squared", lambda h, y: (h - y) ** 2 / 2, of_residual=True, quadratic=True)
-logistic = Loss(
-    "logistic",
-    lambda h, y: jnp.logaddexp(0, h) - y * h,
-    domain=(0, 1),
-    labels="if text",
-    likelihood=Likelihood(
-        lambda h: 1 / (1 + _exp(-h)), _logistic_excess, lambda y: -xlogy(y, y) - xlog1py(1 - y, -y)
-    ),
+jax.tree_util.register_dataclass(
+    Loss, ["width"], [each.name for each in fields(Loss) if each.name != "width"]
 )
-poisson = Loss(
-    "poisson",
-    lambda h, y: jnp.exp(h) - y * h,
-    domain=(0, math.inf),
-    likelihood=Likelihood(_exp, _poisson_excess, _poisson_saturated),
-)
-
-
-def _softmax(h: A) -> A:
-    odds = _exp(h - h.max(axis=-1, keepdims=True))
-    shares: A = odds / odds.sum(axis=-1, keepdims=True)
-    return shares
 
 
 def _cross_entropy(h: jax.Array, y: jax.Array) -> jax.Array:
@@ -118,19 +96,34 @@ def _cross_entropy(h: jax.Array, y: jax.Array) -> jax.Array:
     return -y * jax.nn.log_softmax(h)
 
 
+squared = Loss(lambda h, y: (h - y) ** 2 / 2, name="squared", of_residual=True, quadratic=True)
+logistic = Loss(
+    lambda h, y: jnp.logaddexp(0, h) - y * h,
+    means.sigmoid,
+    (0, 1),
+    name="logistic",
+    likelihood=likelihoods.BINOMIAL,
+    labels="if text",
+)
 multinomial = Loss(
-    "multinomial",
     _cross_entropy,
-    likelihood=Likelihood(_softmax, _cross_entropy, jnp.zeros_like),
+    means.softmax,
+    name="multinomial",
+    likelihood=Likelihood(_cross_entropy, jnp.zeros_like),
     labels="always",
+)
+poisson = Loss(
+    lambda h, y: jnp.exp(h) - y * h,
+    means.exp,
+    (0, math.inf),
+    name="poisson",
+    likelihood=likelihoods.POISSON,
 )
 
 
 def huber(delta: float = 1.0) -> Loss:
     """The loss r²/2 for residuals |r| ≤ δ, and δ(|r| − δ/2) beyond, which resists outliers."""
-    if delta is None or isinstance(delta, jax.core.Tracer):
-        raise DataError(f"huber's delta must be a number, not {delta}")
-    return _huber(real_number("huber's delta", delta))
+    return _huber(real_number("huber's delta", _number("huber's delta", delta)))
 
 
 @cache
@@ -138,45 +131,142 @@ def _huber(delta: float) -> Loss:
     def loss(h: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where(abs(h - y) <= delta, (h - y) ** 2 / 2, delta * (abs(h - y) - delta / 2))
 
-    return Loss("huber", loss, delta=delta, of_residual=True)
+    return Loss(loss, name="huber", parameter=delta, of_residual=True)
+
+
+def tweedie(power: float) -> Loss:
+    """Half the deviance of a y with mean μ = eʰ and variance φ·μ^power.
+
+    A power of 1 is for counts that vary more than Poisson's, one between 1 and 2 is for amounts
+    that are often exactly 0, 2 is the gamma distribution, and 3 is the inverse Gaussian.
+    """
+    if not 1 <= (power := _number("tweedie's power", power)) < math.inf:
+        raise DataError(
+            f"tweedie's power must be 1 or more, not {power:g}: no distribution has a power "
+            'between 0 and 1, and 0 is loss="squared"'
+        )
+    return _tweedie(power)
+
+
+@cache
+def _tweedie(power: float) -> Loss:
+    value = partial(likelihoods.tweedie_excess, power=power)
+    return Loss(
+        value,
+        means.exp,
+        POSITIVE if power >= 2 else (0, math.inf),
+        name="gamma" if power == 2 else "tweedie",
+        parameter=None if power == 2 else power,
+        likelihood=Likelihood(value, jnp.zeros_like),
+        dispersion=likelihoods.tweedie_dispersion(power),
+    )
+
+
+def quantile(q: float) -> Loss:
+    """The loss q·r for residuals r = y − h above 0 and (q − 1)·r below: h is then a quantile."""
+    if not 0 < (q := _number("quantile's q", q)) < 1:
+        raise DataError(f"quantile's q must be above 0 and below 1, such as 0.9, not {q:g}")
+    return _quantile(q)
+
+
+@cache
+def _quantile(q: float) -> Loss:
+    def loss(h: jax.Array, y: jax.Array, width: jax.Array | None = None) -> jax.Array:
+        r = y - h
+        value = r * jnp.where(r > 0, q, q - 1)
+        if width is None:
+            return value
+        # This is (√(r² + width²) − |r|) / 2, with the same side of the kink as above at r = 0.
+        size = jnp.where(r > 0, r, -r) / width
+        return value + width / 2 / (jnp.sqrt(size**2 + 1) + size)
+
+    return Loss(loss, name="quantile", parameter=q, of_residual=True, kinked=True)
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, jax.core.Tracer):
+        raise DataError(f"{name} must be a number that is not traced, not {value}")
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise DataError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+_PLAIN = {
+    each.name: each for each in (squared, huber(), logistic, multinomial, poisson, tweedie(2))
+}
+_MAKERS: dict[str, Callable[[float], Loss]] = {f.__name__: f for f in (huber, quantile, tweedie)}
 
 
 def as_loss(loss: str | RowLoss) -> Loss:
-    """Look up a built-in loss by name, or wrap the user's own."""
-    if isinstance(loss, Loss):
+    """Look up a built-in loss by its text, or check and wrap the user's own."""
+    if isinstance(loss, Loss) and (loss.name != "custom" or loss.trace):
         return loss
-    if callable(loss):
-        return Loss(
-            "custom", loss if isinstance(loss, Hashable) else partial(loss), trace=_trace(loss)
-        )
-    known = {each.name: each for each in (squared, huber(1.0), logistic, multinomial, poisson)}
-    if not isinstance(loss, str) or loss not in known:
-        raise DataError(f"unknown loss {loss!r}; {suggestion(str(loss), known)}")
-    return known[loss]
+    if not callable(loss):
+        return _named(loss)
+    for name, maker in _MAKERS.items():
+        if loss is maker:  # type: ignore[comparison-overlap]
+            raise DataError(f"gdjax.{name} makes a loss from a number: pass gdjax.{name}(…)")
+    own = loss if isinstance(loss, Loss) else Loss(loss)
+    return Loss(
+        own.value if isinstance(own.value, Hashable) else partial(own.value),
+        means.as_mean(means.identity if own.mean is None else own.mean),
+        _domain(own.domain),
+        trace=means.trace(own.value, "the loss", "prediction", "y"),
+    )
 
 
-def _trace(loss: RowLoss) -> Hashable:
-    """The loss's operations and constants, so that a change in a value it reads compiles anew."""
+def _named(text: Any) -> Loss:
+    """From a name, or a name with its parameter: "quantile(0.9)" or "quantile:0.9"."""
+    name = text if isinstance(text, str) else None
+    if name in _PLAIN:
+        return _PLAIN[name]
+    parts = re.fullmatch(r"(\w+)(?:\((.*)\)|:(.*))?", name or "")
+    if not parts or parts[1] not in _MAKERS:
+        raise DataError(f"unknown loss {text!r}; {suggestion(str(text), _PLAIN | _MAKERS)}")
     try:
-        with jax.enable_x64(True):  # JAX keeps the trace of a function that it has seen
-            traced = jax.make_jaxpr(lambda h, y: loss(h, y))(np.zeros(8), np.zeros(8))
-    except (TypeError, DataError) as error:
+        parameter = float(parts[2] or parts[3] or "")
+    except ValueError:
+        example = f"{parts[1]}({0.5 if parts[1] == 'quantile' else 1.5})"
+        raise DataError(f"the loss {text!r} needs one number, as in {example!r}") from None
+    return _MAKERS[parts[1]](parameter)
+
+
+def _domain(domain: Any) -> tuple[float, float]:
+    ends = np.asarray(domain, object)
+    if ends.shape != (2,) or not _number("a domain's end", ends[0]) < _number(
+        "a domain's end", ends[1]
+    ):
+        raise DataError(f"a loss's domain must be (least y, greatest y), not {domain!r}")
+    return float(ends[0]), float(ends[1])
+
+
+@lru_cache(maxsize=32)
+def expected(loss: Loss) -> Loss:
+    """A loss whose curvature is that of a likelihood if y were its mean: Fisher's information."""
+    return replace(loss, value=lambda h, y: loss(h, jax.lax.stop_gradient(loss.mean(h))))
+
+
+def described(loss: Loss) -> dict[str, Any]:
+    """What a saved model keeps of its loss, which is no code."""
+    if loss.name != "custom":
+        return {"loss": loss.name if loss.delta else loss.label, "delta": loss.delta}
+    if loss.mean not in means.SPELLINGS:
         raise DataError(
-            "the loss must be a function of (prediction, y), written with jax.numpy: "
-            + str(error).partition("\n")[0]
-        ) from error
-    if traced.out_avals[0].shape != (8,) or len(traced.out_avals) > 1:
-        raise DataError(
-            "the loss must return one value for each row: given predictions of shape (8,), "
-            f"it returned shape {traced.out_avals[0].shape}"
+            "a model file holds no code, so it cannot keep this loss's mean. It can keep "
+            f"{', '.join(means.NAMED)}: give one of those, as in Loss(value, mean='exp')"
         )
-    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
-        raise DataError("the loss reads a traced value: use gdjax.descend for such a cost")
-    return str(traced), *(np.asarray(constant).tobytes() for constant in traced.consts)
+    domain = list(map(str, loss.domain))  # JSON has no infinity
+    return {"loss": loss.name, "delta": None, "own": {"mean": loss.mean.__name__, "domain": domain}}
 
 
-def restored(name: str, delta: float | None) -> Loss:
-    """A loss from its description. The user's own function is not kept, and gives NaN."""
-    if name == "custom":
-        return Loss(name, lambda h, y: jnp.full_like(h, jnp.nan))
-    return as_loss(name) if delta is None else huber(delta)
+def restored(name: str, delta: float | None, own: dict[str, Any] | None = None) -> Loss:
+    """The inverse of `described`."""
+    if name != "custom":
+        return _named(name) if delta is None else huber(delta)
+    low, high = map(float, own["domain"] if own else ANY_NUMBER)
+    return _without_value(means.as_mean(own["mean"] if own else "identity"), (low, high))
+
+
+def _without_value(mean: means.Mean, domain: tuple[float, float]) -> Loss:
+    """The user's own function is not kept, and gives NaN."""
+    return Loss(lambda h, y: jnp.full_like(h, jnp.nan), mean, domain, trace="lost")

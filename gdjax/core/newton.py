@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from gdjax.arrays import matmul
 from gdjax.core import preconditioned
 from gdjax.core.matrices import ROUNDINGS, diagonal, factored, floored, plus_diagonal
+from gdjax.core.narrowing import Stage
 from gdjax.core.objective import Penalty, objective
 from gdjax.core.preconditioned import Point, Preconditioner
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING, STALLED, choose
@@ -48,6 +49,7 @@ class Settings(NamedTuple):
     tol: ArrayLike  # the relative length of a last step
     bounded: ArrayLike  # whether J is known to have a minimum, so that a flat direction is harmless
     estimates: ArrayLike  # whether to use an estimated Hessian for as long as it serves
+    stage: Stage | None = None  # if this is only one of several descents, which sets its own ends
 
 
 class NewtonState(NamedTuple):
@@ -86,6 +88,7 @@ def first_state(settings: Settings, point: Point, hessian: Array | None = None) 
     z, no = point.z, jnp.bool(False)
     unknown = jnp.array(jnp.inf, z.dtype)
     estimate = jnp.zeros((len(z), len(z)), z.dtype) if hessian is None else hessian
+    radius = 4 * jnp.maximum(jnp.linalg.norm(z), settings.unit)
     return NewtonState(
         point,
         unknown,
@@ -93,7 +96,7 @@ def first_state(settings: Settings, point: Point, hessian: Array | None = None) 
         exact=no,
         trial=point,
         needs_hessian=jnp.bool(hessian is None),
-        radius=4 * jnp.maximum(jnp.linalg.norm(z), settings.unit),
+        radius=settings.stage.radius if settings.stage else radius,
         length=unknown,
         slow=no,
         error=unknown,
@@ -167,15 +170,19 @@ def _propose(settings: Settings, state: NewtonState) -> NewtonState:
         slow=slow,
         error=error,
     )
-    cost = state.cost + state.model.change(trial.z - state.point.z)
+    change = state.model.change(trial.z - state.point.z)
+    change += _penalty_change(settings.penalty, state.point.theta, trial.theta)
     arrived = going_on._replace(
         point=trial,
-        cost=cost + _penalty_change(settings.penalty, state.point.theta, trial.theta),
+        cost=state.cost + change,
         error=error**2,
         steps=state.steps + 1,
         status=jnp.int32(CONVERGED),
     )
-    return choose(error <= settings.tol, arrived, going_on)
+    last = error <= settings.tol
+    if settings.stage:
+        last |= (length <= state.radius) & (-change < settings.stage.enough)
+    return choose(last, arrived, going_on)
 
 
 class _Search(NamedTuple):
@@ -199,7 +206,8 @@ def _trust_region_step(settings: Settings, state: NewtonState) -> _Search:
     sizes, scale = abs(diagonal(hessian)), jnp.linalg.norm(gradient) / radius
     scale = jnp.where(scale > 0, scale, sizes.max() + jnp.sqrt(jnp.finfo(hessian.dtype).tiny))
     hessian = floored(hessian, scale)
-    if penalty.l1 is not None:  # the minimum may need no curvature where θ is 0, or nearly none
+    # The minimum may have no curvature, or nearly none, where l1 holds θ at 0 or J has a facet.
+    if penalty.l1 is not None or settings.stage:
         size = jnp.where(sizes.any(), sizes.max(), scale)
         enough = jnp.isfinite(factored(plus_diagonal(hessian, eps**0.75 * size))[0]).all()
         hessian = plus_diagonal(hessian, jnp.where(enough, eps**0.75, eps**0.5) * size)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from gdjax.arrays import STATIC
 from gdjax.core.arguments import Schedule, check_update, rate, real_number, with_fixed_rate
 from gdjax.core.implicit import with_derivative_of
-from gdjax.core.losses import Loss, RowLoss
+from gdjax.core.losses import ANY_NUMBER, Loss, RowLoss
 from gdjax.core.objective import Penalty, objective
 from gdjax.core.outcome import Status, status_of
 from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
@@ -45,6 +45,7 @@ class Solution:
     design: Design = field(repr=False)  # predictions use the scaled columns, where nothing cancels
     beta: Array = field(repr=False)
     loss: Loss = field(repr=False, metadata=STATIC)
+    has_offset: bool = field(repr=False, metadata=STATIC)
 
     @property
     def status(self) -> str | Status:
@@ -55,10 +56,12 @@ class Solution:
     def converged(self) -> Array:
         return self.code == CONVERGED
 
-    def predict(self, X: ArrayLike) -> Array:
+    def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The mean response for each row of X. A batch of solutions gives a batch of these."""
         if jnp.ndim(self.code):
-            return jnp.asarray(jax.vmap(lambda solution: solution.predict(X))(self))
+            return jnp.asarray(jax.vmap(lambda solution: solution.predict(X, offset))(self))
+        if self.has_offset and offset is None:
+            raise DataError("the model was fitted with an offset: pass offset=, or offset=0")
         rows, n = _numbers(X, "X"), len(self.design.terms.degrees)
         rows = rows[:, None] if rows.ndim == 1 else rows
         if rows.shape[1:] != (n,):
@@ -71,6 +74,8 @@ class Solution:
         else:
             theta = jnp.pad(self.theta.reshape(len(self.theta), -1), [(design.first, 0), (0, 0)])
             h = rows @ theta[1:] + theta[:1]
+        if offset is not None:
+            h += _offsets(offset, len(h)).astype(h.dtype)[:, None]
         mean: Array = self.loss.mean(h if self.theta.ndim == 2 else h[:, 0])
         return mean.astype(self.theta.dtype)
 
@@ -82,6 +87,7 @@ def solve(
     degree: Degree = 1,
     intercept: bool = True,
     weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     loss: str | RowLoss = "squared",
     l2: ArrayLike = 0.0,
     l1: ArrayLike = 0.0,
@@ -96,7 +102,7 @@ def solve(
 
     X is (m,), (m, n) or a sparse BCOO, and y is (m,) or (m, k). The options are `fit`'s. The
     arrays, `l2`, `l1`, `learning_rate` and `tol` may be traced. θ is differentiable in X, y, the
-    weights and the penalties. Bad values, or a J with no minimum, show in its `status`.
+    weights, the offset and the penalties. Bad values, or a J with no minimum, show in its `status`.
 
     Raises:
         DataError: an option or a shape cannot be used.
@@ -110,6 +116,8 @@ def solve(
     given = {"X": X, "y": y, "weights": weights, "theta0": theta0}
     *parts, start = (None if a is None else _numbers(a, name) for name, a in given.items())
     check_shapes(block := Block._make([*parts, None, None]))
+    if offset is not None:
+        block = block._replace(offset=_offsets(offset, len(block.y)))
     n, k = (int(np.prod(part.shape[1:])) for part in (block.X, block.y))
     if not (len(block.y) and k):
         raise DataError(f"there are no rows or no targets: y has shape {block.y.shape}")
@@ -156,6 +164,14 @@ def _numbers(values: Any, name: str) -> Any:
     return array
 
 
+def _offsets(offset: ArrayLike, rows: int) -> Array:
+    """One for each row, from those or from one number."""
+    values = _numbers(offset, "offset")
+    if values.shape not in ((), (rows,)):
+        raise DataError(f"offset must be a number or have shape ({rows},), not {values.shape}")
+    return jnp.broadcast_to(values, (rows,))
+
+
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def _solve(
     block: Block,
@@ -170,6 +186,9 @@ def _solve(
     dtype = given if jnp.finfo(given).bits >= 32 else jnp.float32  # fewer bits cannot hold a sum
     start, numbers = jax.tree.map(lambda a: a.astype(dtype), (start, numbers))
     block = block._replace(X=X[:, None] if X.ndim == 1 else X, y=y[:, None] if y.ndim == 1 else y)
+    if (has_offset := block.offset is not None) and wanted.loss.of_residual:
+        moved = block.y.astype(dtype) - block.offset.astype(dtype)[:, None]
+        block = block._replace(y=moved, offset=None)
     rows = (Rows if isinstance(X, jax.Array) else SparseRows).of(block, wanted, dtype)
     penalty = Penalty(numbers["l2"], numbers["l1"], rows.metric(False))
     if wanted.standardize and penalty.applies:
@@ -181,14 +200,17 @@ def _solve(
 
     theta, cost = rows.design.theta(tau), objective(mean_loss, penalty, tau)
     sound = jnp.isfinite(theta).all()
-    if rows.loss.likelihood:
-        low, high = rows.loss.domain
+    if rows.loss.domain != ANY_NUMBER:
+        low, high = map(float, rows.loss.domain)
+        low = max(low, float(jnp.finfo(dtype).tiny)) if low > 0 else low  # or it may round to 0
         sound &= ~rows.any_y(lambda y: (y < low) | (y > high))
     for strength in jax.tree.leaves((penalty.l2, penalty.l1)):
         sound &= strength >= 0
     theta, code = theta.astype(given), jnp.where(sound, code, DIVERGED)
     theta = theta if y.ndim == 2 else theta[:, 0]
-    return Solution(theta, cost.astype(given), taken, code, rows.design, beta, rows.loss)
+    return Solution(
+        theta, cost.astype(given), taken, code, rows.design, beta, wanted.loss, has_offset
+    )
 
 
 class _End(NamedTuple):

@@ -10,6 +10,8 @@ from functools import partial
 import numpy as np
 
 from gdjax.arrays import Bools, Floats
+from gdjax.core import means
+from gdjax.core.losses import expected as expected_loss
 from gdjax.core.preconditioned import Point
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
@@ -19,8 +21,10 @@ from gdjax.errors import DataError
 from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers import continuation
 from gdjax.solvers.coordinates import Coefficients
+from gdjax.solvers.dispersion import with_dispersion
 from gdjax.solvers.evaluate import Evaluator, differentiate
 from gdjax.solvers.host_newton import Run, descend, evaluated, why_no_minimum
+from gdjax.solvers.kinked import kinked_run
 from gdjax.solvers.problem import CONVERGED, Minimum, Problem, Specification
 from gdjax.solvers.statistics import Statistics
 
@@ -46,7 +50,8 @@ def any_loss_minimum(
     sample = sample if sample.weights is None else sample.take(sample.weights != 0)
 
     # Where a sample has full rank so have all the rows, and whitening by it saves a pass.
-    if terms.degree < 2 and not specification.standardize and len(sample.X) >= USEFUL_ROWS:
+    plain = terms.degree < 2 and not specification.standardize and not loss.kinked
+    if plain and len(sample.X) >= USEFUL_ROWS:
         evaluate = Evaluator(dataset, Problem.of(dataset.of(sample), specification))
         if evaluate.problem.whitening.identified.all() and not evaluate.whitens_rows:
             run = _minimise(evaluate, sample, theta0)
@@ -67,21 +72,25 @@ def _condition(hessian: Floats | None) -> float:
 def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> Run:
     dataset, problem = evaluate.dataset, evaluate.problem
     design, coordinates = problem.design, problem.coordinates
-    y = sample.y.astype(float) if len(sample.y) and not problem.loss.likelihood else np.zeros(1)
-    unit = float(np.median(abs(y - np.median(y)))) or 1.0
+    linked = problem.loss.mean is not means.identity  # h is then not in the units of y
+    y = sample.y.astype(float) if len(sample.y) and not linked else np.zeros(1)
+    distances = abs(y - np.median(y))
+    unit = float(np.median(distances) or distances.mean()) or 1.0
+    on_sample = replace(evaluate, dataset=dataset.of(sample)) if len(sample.X) else evaluate
 
     tau0 = np.zeros_like(problem.gram.cross) if theta0 is None else design.tau_of(theta0)
     points = [coordinates.point(design.beta(tau0, problem.whitening.slices))]
     hessian, expected, stretches = None, math.inf, []
     if theta0 is None:
-        on_sample = replace(evaluate, dataset=dataset.of(sample)) if len(sample.X) else evaluate
-        guesses = [
-            evaluated(on_sample, coordinates.point(beta), False) for beta in _guesses(problem)
-        ]
+        betas = _guesses(problem, sample)
+        guesses = [evaluated(on_sample, coordinates.point(beta), False) for beta in betas]
         if guesses := [guess for guess in guesses if guess.evaluation.finite]:
             expected, point, _ = min(guesses, key=lambda guess: guess.cost)
             points = [point, *points]
-        if guesses and not problem.loss.likelihood:
+        if problem.loss.kinked:
+            large = len(sample.X) >= USEFUL_ROWS and dataset.rows_at_hand >= 2 * MANY_ROWS
+            return kinked_run(evaluate, on_sample if large else None, points[0], unit)
+        if guesses and not linked:
             stretches = continuation.stretches(evaluated(on_sample, point, True).evaluation.sums)
         if stretches:
             points = [
@@ -92,6 +101,13 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> Run:
             run = descend(on_sample, evaluated(on_sample, point, True), unit, SAMPLE_TOL)
             if run.error < math.inf:
                 points, hessian = [run.points[-1], *points], run.evaluation.hessian
+
+    elif problem.loss.kinked:
+        start, run = (
+            evaluated(evaluate, points[0], False),
+            kinked_run(evaluate, None, points[0], unit),
+        )
+        return run._replace(points=[start.point, *run.points], costs=[start.cost, *run.costs])
 
     best = None
     for point in points:  # a row outside the sample may make its fit a poor start
@@ -120,14 +136,17 @@ def _stage(evaluate: Evaluator, unit: float, stretch: float, point: Point) -> Po
     return descend(evaluate, start, unit, TOL).points[-1] if start.evaluation.finite else point
 
 
-def _guesses(problem: Problem) -> list[Floats]:
+def _guesses(problem: Problem, sample: Block) -> list[Floats]:
     """Starts for β that suit the usual losses: constants, and least squares."""
     cross, whitener = problem.gram.cross, rounded(problem.whitening.whitener)
-    mean = cross[0, 0]
-    constants = [0, mean, np.log(mean)] if problem.design.intercept and mean > 0 else [0]
-    betas = [value * np.eye(len(whitener), 1) for value in constants]
+    ones = np.eye(len(whitener), 1)
+    if not problem.design.intercept:  # the terms may still add up to a constant
+        ones = whitener @ (whitener.T @ problem.gram.square[:, :1])
+    offsets = np.zeros(1) if sample.offset is None or not len(sample.X) else sample.offset
+    levels = means.levels(cross[0, 0], np.asarray(offsets, float))
+    betas = [level * ones for level in levels[np.isfinite(levels)]]
     if not problem.loss.likelihood:
-        betas.append(whitener @ (whitener.T @ cross))
+        betas.append(whitener @ (whitener.T @ cross) + levels[0] * ones)
     return betas
 
 
@@ -156,7 +175,10 @@ def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
     iterates = [evaluate.problem.coordinates.coefficients(point) for point in run.points]
     costs, end = run.costs, iterates[-1]
     last = run.evaluation if run.evaluation.hessian is not None else evaluate(end.beta, True)
-    sums = last.sums
+    sums, rank, fisher = last.sums, problem.whitening.rank, None
+    if loss.dispersion:
+        fisher = replace(evaluate, loss=expected_loss(loss))(end.beta, True)
+        sums = sums._replace(pearson=fisher.sums.pearson)
     if theta0 is None and iterates[0].z.any():
         zero = Coefficients(0 * end.z, 0 * end.tau, 0 * end.tau)
         iterates, costs = [zero, *iterates], [sums.loss_at_zero / sums.weight, *costs]
@@ -169,7 +191,9 @@ def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
             change = np.vdot(found.gradient + np.asarray(found.hessian) @ move / 2, move)
             excess = max(found.sums.excess + change * sums.weight, 0)
         cost = costs[-1] if at is end else found.loss + problem.penalty_at(at)
-        return sums.statistics(cost, found.sums.missed_squared, excess, scale, evaluate.pivot)
+        own = fisher.sums if fisher and at is end else found.sums
+        figures = sums.statistics(cost, own.missed_squared, excess, scale, evaluate.pivot)
+        return with_dispersion(figures, own, rank, problem.dataset, problem.design, loss)
 
     return Minimum(
         problem,
@@ -179,8 +203,9 @@ def _minimum(evaluate: Evaluator, run: Run, theta0: Floats | None) -> Minimum:
         int(sums.rows),
         float(sums.weight),
         last.hessian,
-        np.sqrt([sums.variance(loss, scale, problem.whitening.rank)]),
+        np.sqrt([sums.variance(loss, scale, rank)]),
         statistics,
         None if run.separating is None else why_no_minimum(evaluate, run.separating),
         sums,
+        fisher.hessian if fisher else None,
     )

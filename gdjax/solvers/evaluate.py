@@ -34,7 +34,7 @@ class Derivatives(NamedTuple):
     curvatures: Array  # (b,), and its second; empty unless asked for
 
 
-@partial(jax.jit, static_argnames=("loss", "second"))
+@partial(jax.jit, static_argnames="second")
 def _differentiate(
     h: jax.Array, y: jax.Array, weights: jax.Array, pivot: jax.Array, loss: Loss, second: bool
 ) -> Derivatives:
@@ -70,8 +70,10 @@ def _differentiate(
     if loss.likelihood:
         excess, saturated = loss.likelihood.excess(h, y), loss.likelihood.saturated(y)
         sums = sums._replace(excess=summed(excess), saturated=summed(saturated))
+        if loss.dispersion:
+            sums = sums._replace(pearson=summed(loss.dispersion.pearson(h, y)))
     else:
-        _, if_exact = jax.jvp(jax.grad(lambda at: loss(at, h).sum()), (h,), (ones,))
+        _, if_exact = jax.jvp(jax.grad(lambda at: loss(at, loss.mean(h)).sum()), (h,), (ones,))
         sums = sums._replace(
             weight_squared=summed(weights),
             score_squared=summed((scores / weights) ** 2),
@@ -113,8 +115,8 @@ def loss_sums(
     whitener: Precise | None,
     pivot: Array,
     stretch: Array | None,
-    *,
     loss: Loss,
+    *,
     second: bool,
     slices: int,
 ) -> _Sums:
@@ -160,6 +162,7 @@ class Evaluator:
     dataset: Dataset
     problem: Problem
     stretch: float = 1.0  # k, for the loss k²·loss(y + (h − y) / k, y): Huber's with kδ for δ
+    loss: Loss | None = None  # in place of the problem's
 
     @cached_property
     def whitens_rows(self) -> bool:
@@ -176,11 +179,10 @@ class Evaluator:
         if self.whitens_rows:
             whitener, slices = whitening.whitener, whitening.slices
             into_z = np.eye(whitening.rank + 1)[1:]
-        static = {"loss": self.problem.loss, "second": second, "slices": slices}
+        static = {"second": second, "slices": slices}
         stretch = None if self.stretch == 1 else np.asarray(self.stretch)
-        found = self.dataset.exact.reduce(
-            loss_sums, design, beta, whitener, self.pivot, stretch, cells=CELLS, **static
-        )
+        arguments = design, beta, whitener, self.pivot, stretch, self.loss or self.problem.loss
+        found = self.dataset.exact.reduce(loss_sums, *arguments, cells=CELLS, **static)
         sums = LossSums(*found.of_loss)
         gradient = into_z @ np.append(found.score, found.gradient)[:, None] / sums.weight
         hessian = None

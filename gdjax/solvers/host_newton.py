@@ -8,6 +8,7 @@ import numpy as np
 
 from gdjax.arrays import Floats
 from gdjax.core import solver
+from gdjax.core.narrowing import Stage
 from gdjax.core.newton import (
     STEP_LIMIT,
     Newton,
@@ -44,6 +45,7 @@ class Run(NamedTuple):
     evaluation: Evaluation  # of the last point that was evaluated and kept
     error: float
     separating: Floats | None  # a β along which the cost falls for ever
+    status: int
 
 
 def evaluated(evaluate: Evaluator, point: Point, second: bool) -> Start:
@@ -59,6 +61,7 @@ def descend(
     tol: float,
     hessian: Floats | None = None,
     estimates: bool = False,
+    stage: Stage | None = None,
 ) -> Run:
     """`hessian` is an estimate, which serves if the start has none."""
     coordinates, kept, latest = evaluate.problem.coordinates, start.evaluation, start.evaluation
@@ -77,7 +80,8 @@ def descend(
         latest = evaluate(coordinates.coefficients(point).beta, bool(second))
         return model(latest)
 
-    settings = Settings(coordinates.preconditioner, penalty, unit, tol, penalty.applies, estimates)
+    bounded = penalty.applies or stage is not None
+    settings = Settings(coordinates.preconditioner, penalty, unit, tol, bounded, estimates, stage)
     newton = _HostNewton(on_rows, settings)
     terms, estimate = len(start.point.theta), None if hessian is None else turned(hessian)
     state = on_host(first_state, terms, settings, start.point, estimate)
@@ -92,10 +96,10 @@ def descend(
         state = after
         due = state.slow and separation.is_due(count)
         if due and (separating := _separating(evaluate, state)) is not None:
-            return Run(points, costs, kept, math.inf, separating)
+            return Run(points, costs, kept, math.inf, separating, solver.DIVERGED)
     if state.status == solver.CONVERGED:
         points, costs = [*points, state.point], [*costs, float(state.cost)]
-    return Run(points, costs, kept, float(state.error), None)
+    return Run(points, costs, kept, float(state.error), None, int(state.status))
 
 
 def _separating(evaluate: Evaluator, state: NewtonState) -> Floats | None:

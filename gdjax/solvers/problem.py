@@ -76,6 +76,11 @@ class Problem:
         return float(self.penalty.value(coefficients.tau * self.design.targets.scale))
 
 
+def curved_share(total: Array, squares: Array, weight: float) -> float:
+    """The share of the rows that hold the curvature, were it equal among them."""
+    return float(total / squares * total / weight) if total > 0 else 0.0
+
+
 class LossSums(NamedTuple):
     """Weighted sums over rows, traced or not. Those after `outside` come only with the Hessian."""
 
@@ -91,17 +96,24 @@ class LossSums(NamedTuple):
     # Only for a likelihood: see `Likelihood`.
     excess: Any = 0.0
     saturated: Any = 0.0
+    pearson: Any = 0.0  # see `Dispersion`
     # Only for other losses.
     weight_squared: Any = 0.0  # Σw²
     score_squared: Any = 0.0  # of the loss's derivative
     curvature_squared: Any = 0.0
-    curvature_change: Any = 0.0  # its distance from the curvature that y = h would have
+    curvature_change: Any = 0.0  # its distance from the curvature that a y at its mean would have
+
+    @property
+    def curved_share(self) -> float:
+        return curved_share(self.curvature, self.curvature_squared, self.weight)
 
     def variance(self, loss: Loss, scale: Array, rank: int) -> float:
         """Times the inverse Hessian, the classical covariance.
 
         A loss that is not a likelihood has its scale estimated, as σ² is for the squared loss.
         """
+        if loss.dispersion:
+            return float(self.pearson / self.weight / max(1, self.rows - rank))
         if loss.likelihood:
             return float(1 / (self.weight * scale))
         return float(self.score_squared / self.curvature / max(1, self.rows - rank))
@@ -169,6 +181,7 @@ class Minimum:
     statistics: Callable[[Coefficients], Statistics]
     separation: str | None = None  # why J has no minimum, if it has none
     sums: LossSums | None = None  # at the end; None for the squared loss
+    information: Floats | None = None  # what classical errors use for the Hessian, if it differs
 
     @property
     def end(self) -> Coefficients:
@@ -198,5 +211,5 @@ class Minimum:
 
 
 def observations(loss: Loss, design: Design, rows: int, weight: float) -> float:
-    """The size of the sample. A likelihood's weights count repeated rows."""
-    return float(weight * design.weight_scale if loss.likelihood else rows)
+    """The size of the sample."""
+    return float(weight * design.weight_scale if loss.counts_rows else rows)

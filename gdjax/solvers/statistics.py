@@ -17,6 +17,7 @@ class Statistics(NamedTuple):
     log_likelihood: Floats
     deviance: Floats  # for the squared loss, Σwr²
     mean: Floats | None = None  # of y, for other losses; or each class's share of the rows
+    dispersion: Floats | None = None  # φ, for a likelihood that leaves it to be estimated
 
 
 class Counts(NamedTuple):

@@ -20,6 +20,7 @@ from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers.evaluate import differentiate
 from gdjax.solvers.gram import root_weights
 from gdjax.solvers.problem import LossSums, Minimum
+from gdjax.solvers.problem import curved_share as curved_share
 
 Found = TypeVar("Found")
 
@@ -52,7 +53,7 @@ class _Sums(NamedTuple):
 
 def is_steady(sums: LossSums) -> bool:
     """Whether the Hessian is the same for any noise, as for a squared or a logistic loss."""
-    return bool(sums.curvature_change <= STEADY * sums.curvature)
+    return bool(sums.curvature_change < STEADY * sums.curvature)
 
 
 class Window(NamedTuple):
@@ -74,7 +75,7 @@ class Window(NamedTuple):
     @property
     def natural(self) -> float:
         """The share that has curvature with no window."""
-        return curved_share(self.sums.curvature, self.sums.curvature_squared, self.sums.weight)
+        return self.sums.curved_share
 
     def without_drawn(self, curvature: Floats, share: float) -> Floats:
         """Relative to the mean. For the mean itself, this is Huber's small-sample correction."""
@@ -110,11 +111,6 @@ def expected_curvature(minimum: Minimum, sums: LossSums) -> Curvature | None:
     level = without_drawn(np.ones(1), share)
     values = without_drawn(np.where(values > STEADY, values, 1 / rows), share) / level
     return Curvature(mean * float(level[0]), vectors * values**kept @ vectors.T)
-
-
-def curved_share(total: Array, squares: Array, weight: float) -> float:
-    """The share of the rows that hold the curvature, were it equal among them."""
-    return float(total**2 / squares / weight) if total > 0 else 0.0
 
 
 def _search(sums_in: Callable[[float], Found], sums: LossSums, share: float, drawn: float) -> Found:

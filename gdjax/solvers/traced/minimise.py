@@ -1,6 +1,8 @@
 """The default descent as one JAX program: whiten, step, and give the minimum its derivative."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.arrays import matmul
-from gdjax.core import active_set, newton, solver
+from gdjax.core import active_set, means, newton, solver
 from gdjax.core.implicit import differentiable, with_derivative_of
 from gdjax.core.losses import logistic
 from gdjax.core.matrices import factored, floored, plus_diagonal
+from gdjax.core.narrowing import STAGE_LIMIT, Narrowing, Solved, Stage
 from gdjax.core.newton import Newton, QuadraticModel, Settings
 from gdjax.core.objective import Penalty, objective
 from gdjax.core.preconditioned import DescentState, Point, PreconditionedDescent, Preconditioner
@@ -36,6 +39,7 @@ class Result(NamedTuple):
     hessian: Array | None  # of the loss in z, unless the loss is quadratic
     steps: Array
     status: Array
+    width: Array | None = None  # of the smoothing that a kinked loss ended with
 
 
 class Coordinates(NamedTuple):
@@ -96,7 +100,8 @@ def minimiser(
     )
 
     def at(converged: Array) -> tuple[Array, Array]:
-        theta = at_minimum(rows, penalty, result, converged)
+        smooth = replace(rows, loss=rows.loss.smoothed(result.width))
+        theta = at_minimum(smooth, penalty, result, converged)
         return coordinates.tau(theta), coordinates.beta(theta)
 
     def goal() -> Goal:
@@ -176,16 +181,22 @@ def _squared(
 def _best_guess(rows: Rows, coordinates: Coordinates, whitening: Whitening) -> Array:
     """Of the starts that suit the usual losses: 0, the mean of y, its log, and least squares."""
     fitted, design = -matmul(whitening.whitener, whitening.gradient), rows.design
-    if rows.loss is logistic and design.intercept:  # Newton's step from 0, which never overshoots
+    plain = rows.block.offset is None
+    if rows.loss == logistic and design.intercept and plain:  # Newton's step from 0 is never long
         return 4 * fitted.at[0].add(-0.5)
     guesses = [jnp.zeros_like(fitted)]
-    if design.intercept and not rows.loss.of_residual:
-        guesses += [guesses[0].at[0].set(level) for level in (rows.y_mean, jnp.log(rows.y_mean))]
+    if not rows.loss.of_residual:
+        ones = jnp.zeros_like(fitted).at[0].set(1)
+        if not design.intercept:  # the terms may still add up to a constant
+            totals = rows.squares().hessian[:, :1]
+            ones = matmul(whitening.whitener, matmul(whitening.whitener.T, totals))
+        guesses = [ones * level[None] for level in rows.levels]
     if not rows.loss.likelihood:
         guesses.append(fitted)
 
     def cost(beta: Array) -> Array:
-        if rows.loss.likelihood:  # it is linear in y, so a constant's cost needs only y's mean
+        if rows.loss.likelihood and design.intercept and plain:
+            # It is linear in y, but for a term with no h, so y's mean is enough to rank constants.
             return rows.loss(beta[0], rows.y_mean)[0]
         return objective(
             rows.mean_loss(beta), coordinates.penalty, coordinates.tau(coordinates.theta(beta))
@@ -209,7 +220,7 @@ def _any_loss(
     rest = jnp.where(ill, jnp.eye(len(start.z), dtype=start.z.dtype), whitening.whitener)
     dropped = ~whitening.whitener.any(axis=0)
 
-    def evaluate(point: Point, _: Array) -> QuadraticModel:
+    def evaluate(rows: Rows, point: Point, _: Array) -> QuadraticModel:
         beta = coordinates.beta(point.theta)
         value, gradient, hessian = rows.model(beta, Whitener(whitening.whitener, ill))
         hessian = matmul(rest.T, matmul(hessian, rest))
@@ -218,22 +229,60 @@ def _any_loss(
         return QuadraticModel(value, matmul(rest.T, gradient), plus_diagonal(hessian, filler))
 
     preconditioner, penalty = coordinates.for_steps(whitening)
-    unit = jnp.where(rows.y_spread[0] > 0, rows.y_spread[0], 1)
+    unit = jnp.where(
+        (rows.y_spread[0] > 0) & (rows.loss.mean is means.identity), rows.y_spread[0], 1
+    )
     bounded = jnp.bool(False)
     if penalty.applies:  # it bounds the slopes, but the intercept runs away if y is all at one end
-        low, high = rows.loss.domain
+        low, high = map(float, rows.loss.domain)
         bounded = jnp.asarray(sum(jax.tree.leaves((penalty.l2, penalty.l1))) > 0)
         if rows.loss.likelihood and rows.design.intercept:
             bounded &= rows.any_y(lambda y: y > low) & rows.any_y(lambda y: y < high)
     if tol is None:  # a smooth loss's last step squares the error, where a kink's may not
         tol = max(eps**0.5 / 2, SMOOTH_TOL if rows.loss.likelihood else 0)
     goal = jnp.asarray(tol, unit.dtype)
-    method = Newton(
-        evaluate, Settings(preconditioner, penalty, unit, goal, bounded, jnp.bool(False))
-    )
+    settings = Settings(preconditioner, penalty, unit, goal, bounded, jnp.bool(False))
+    if rows.loss.kinked:
+        return _kinked(rows, coordinates, whitening, start, steps, evaluate, settings)
+    method = Newton(partial(evaluate, rows), settings)
     end = solver.run(method, method.init(start), newton.STEP_LIMIT if steps is None else steps + 1)
     loss = end.cost - penalty.value(end.point.theta)
     return Result(end.point, loss, whitening, end.model.hessian, end.steps, end.status)
+
+
+def _kinked(
+    rows: Rows,
+    coordinates: Coordinates,
+    whitening: Whitening,
+    start: Point,
+    steps: int | None,
+    evaluate: Callable[[Rows, Point, Array], QuadraticModel],
+    settings: Settings,
+) -> Result:
+    """Each step narrows the smoothing of the loss."""
+
+    def smoothed(width: Array) -> Rows:
+        return replace(rows, loss=rows.loss.smoothed(width))
+
+    def minimise(stage: Stage, point: Point) -> Solved:
+        own = settings._replace(tol=0.0, bounded=True, stage=stage)
+        method = Newton(partial(evaluate, smoothed(stage.width)), own)
+        end = solver.run(method, method.init(point), newton.STEP_LIMIT)
+        return Solved(end.point, size(end.point), end.cost, end.steps, end.status)
+
+    def size(point: Point) -> Array:
+        return jnp.asarray(jnp.linalg.norm(point.z) + settings.unit)  # y has been shifted
+
+    def mean_loss(point: Point) -> Array:
+        return rows.mean_loss(coordinates.beta(point.theta))
+
+    method = Narrowing(minimise, len(rows.block.y), settings.unit)
+    first = method.init(start, size(start), mean_loss(start) + settings.penalty.value(start.theta))
+    end = solver.run(method, first, STAGE_LIMIT if steps is None else steps)
+    hessian = evaluate(smoothed(end.width), end.point, jnp.bool(True)).hessian
+    return Result(
+        end.point, mean_loss(end.point), whitening, hessian, end.steps, end.status, end.width
+    )
 
 
 def at_minimum(rows: Rows, penalty: Penalty, result: Result, converged: Array) -> Array:

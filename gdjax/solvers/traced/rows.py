@@ -1,7 +1,7 @@
 """Traced rows in a well-scaled design, and the mean loss over them with its derivatives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag
 from jax.typing import DTypeLike
 
-from gdjax.arrays import STATIC, Tree, matmul
+from gdjax.arrays import Tree, matmul
+from gdjax.core import means
 from gdjax.core.losses import Loss, squared
 from gdjax.core.matrices import diagonal
 from gdjax.core.newton import QuadraticModel
@@ -44,7 +45,7 @@ class Rows:
     centre: Array  # of the inputs, whether or not the design shifts them
     y_mean: Array  # (k,)
     y_spread: Array  # (k,), roughly; 0 if it was not needed
-    loss: Loss = field(metadata=STATIC)
+    loss: Loss
 
     @staticmethod
     def of(block: Block, wanted: Specification, dtype: DTypeLike) -> "Rows":
@@ -70,11 +71,11 @@ class Rows:
     def _mean(self, work: Callable[..., tuple[Sums, Array]], *args: Tree) -> Sums:
         width = self.design.terms.count + self.block.y.shape[1]
         sums, weight = sum_rows(work, self.block, width, self.design, *args)
-        means: Sums = jax.tree.map(lambda total: total / weight, sums)
-        return means
+        found: Sums = jax.tree.map(lambda total: total / weight, sums)
+        return found
 
     def mean_loss(self, beta: Array) -> Array:
-        return self._mean(partial(_loss, loss=self.loss), beta)
+        return self._mean(_loss, beta, self.loss)
 
     def known_loss(self, beta: Array, value: Array) -> Array:
         """`mean_loss` where its value is known, so that only a derivative needs a pass."""
@@ -82,11 +83,11 @@ class Rows:
         return known
 
     def value_and_gradient(self, beta: Array) -> tuple[Array, Array]:
-        return self._mean(partial(_value_and_gradient, loss=self.loss), beta)
+        return self._mean(_value_and_gradient, beta, self.loss)
 
     def model(self, beta: Array, whitener: Whitener) -> QuadraticModel:
         """The mean loss near β: in the design's coordinates, unless the whitener applies."""
-        return self._mean(partial(_model, loss=self.loss), beta, whitener)
+        return self._mean(_model, beta, whitener, self.loss)
 
     def squares(self, whitener: Whitener | None = None) -> QuadraticModel:
         """The squared loss near β = 0, whose Hessian is the Gram matrix."""
@@ -94,6 +95,11 @@ class Rows:
 
     def any_y(self, test: Callable[[Array], Array]) -> Array:
         return has_y(jnp.asarray(self.block.y, self.centre.dtype), self.block.weights, test)
+
+    @property
+    def levels(self) -> Array:
+        """Starts for the intercept, (3, k)."""
+        return levels(self.y_mean, self.block.offset, self.block.weights)
 
     def metric(self, standardize: bool) -> Array:
         """The penalty's weights on τ, (p, 1)."""
@@ -112,6 +118,12 @@ class Rows:
 def has_y(y: Array, weights: Tree, test: Callable[[Array], Array]) -> Array:
     """Whether the y of any row that counts passes a test."""
     return jnp.any(test(y[:, 0]) if weights is None else test(y[:, 0]) & (weights != 0))
+
+
+def levels(y_mean: Array, offset: Tree, weights: Tree) -> Array:
+    offsets = jnp.zeros(1, y_mean.dtype) if offset is None else offset.astype(y_mean.dtype)
+    counts = None if offset is None or weights is None else weights != 0
+    return jnp.asarray(means.levels(y_mean, offsets, counts))
 
 
 @jax.custom_jvp
@@ -167,29 +179,34 @@ class _Columns(NamedTuple):
     terms: Array  # (b, p − 1)
     y: Array  # (b, k), shifted
     weights: Array | None  # (b,)
+    offset: Array | None  # (b,)
 
     @staticmethod
     def of(block: Block, new: Array | None, design: Design, beta: Array, loss: Loss) -> "_Columns":
-        def expanded(X: Array, y: Array) -> _Columns:
-            return _Columns(design.expand(X).T, design.targets.apply(y, exact=False).T, weights)
+        def expanded(X: Array, y: Array, offset: Array | None) -> _Columns:
+            targets = design.targets.apply(y, exact=False).T
+            return _Columns(design.expand(X).T, targets, weights, offset)
 
         X, y = jnp.asarray(block.X, beta.dtype), jnp.asarray(block.y, beta.dtype)
         weights = _weights(block, new, jnp.asarray(design.weight_scale))
+        offset = None if block.offset is None else jnp.asarray(block.offset, beta.dtype)
         if block.weights is None:
-            return expanded(X, y)
+            return expanded(X, y, offset)
         # A row of zero weight may hold anything. It stays if it can, for the weight's derivative.
-        raw, beta = lax.stop_gradient((expanded(X, y), beta))
+        raw, beta = lax.stop_gradient((expanded(X, y, offset), beta))
         sizes = (loss(raw.predictions(beta), raw.y) ** 2).sum(axis=1) + (raw.terms**2).sum(axis=1)
         kept = jnp.logical_or(weights != 0, jnp.isfinite(sizes))[:, None]
         centres = design.inputs.centre[None], design.targets.centre[None]
-        return expanded(jnp.where(kept, X, centres[0]), jnp.where(kept, y, centres[1]))
+        offset = None if offset is None else jnp.where(kept[:, 0], offset, 0)
+        return expanded(jnp.where(kept, X, centres[0]), jnp.where(kept, y, centres[1]), offset)
 
     @property
     def weight(self) -> Array:
         return jnp.array(len(self.y), self.y.dtype) if self.weights is None else self.weights.sum()
 
     def predictions(self, beta: Array) -> Array:
-        return matmul(self.terms, beta[1:]) + beta[:1]
+        h = matmul(self.terms, beta[1:]) + beta[:1]
+        return h if self.offset is None else h + self.offset[:, None]
 
     def total_loss(self, h: Array, loss: Loss) -> Array:
         if h.shape[1] == 1:  # a loss need only take vectors

@@ -1,6 +1,7 @@
 """The default descent on a sparse X as one JAX program, matrix-free and on the user's columns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from gdjax.arrays import STATIC, Tree
-from gdjax.core import solver
+from gdjax.arrays import Tree
+from gdjax.core import means, solver
 from gdjax.core.conjugate_gradients import Solved, centred_diagonal, conjugate_gradients
 from gdjax.core.implicit import differentiable
 from gdjax.core.losses import Loss
+from gdjax.core.narrowing import STAGE_LIMIT, Narrowing, Stage, by_truncated_newton
 from gdjax.core.newton import STEP_LIMIT
 from gdjax.core.objective import Penalty, total_loss
 from gdjax.core.sparse import BCOO
@@ -22,7 +24,7 @@ from gdjax.design.design import Design, Shift
 from gdjax.solvers.plain_descent import Goal
 from gdjax.solvers.problem import CONVERGED, Specification
 from gdjax.solvers.traced.minimise import Minimiser
-from gdjax.solvers.traced.rows import SPREAD_ROUNDING, has_y
+from gdjax.solvers.traced.rows import SPREAD_ROUNDING, has_y, levels
 
 MOST_PRODUCTS = 2000  # with the Hessian, in one solve
 
@@ -36,7 +38,8 @@ class SparseRows:
     y: Array  # (m, k)
     shares: Array  # the weights over their sum, (m,)
     design: Design
-    loss: Loss = field(metadata=STATIC)
+    loss: Loss
+    offset: Array | None  # (m,)
 
     @staticmethod
     def of(block: Block, wanted: Specification, dtype: DTypeLike) -> "SparseRows":
@@ -44,21 +47,23 @@ class SparseRows:
         weights = (
             jnp.ones(len(y), dtype) if block.weights is None else jnp.asarray(block.weights, dtype)
         )
+        offset = None if block.offset is None else jnp.asarray(block.offset, dtype)
         if block.weights is not None:  # a row of zero weight may hold anything
             counts = weights != 0
             X = _with_values(
                 X, jnp.where(counts[X.indices[:, 0]] | jnp.isfinite(X.data), X.data, 0)
             )
             y = jnp.where(counts[:, None] | jnp.isfinite(y), y, 0)
+            if offset is not None:
+                offset = jnp.where(counts | jnp.isfinite(offset), offset, 0)
 
         def unshifted(n: int) -> Shift:
             return Shift(jnp.zeros(n, dtype), jnp.ones(n, dtype), moves=False, scales=False)
 
         shifts, one = (unshifted(X.shape[1]), unshifted(y.shape[1])), jnp.ones((), dtype)
         shares = jnp.where(weights < 0, jnp.nan, weights) / weights.sum()
-        return SparseRows(
-            X, y, shares, Design(wanted.terms, wanted.intercept, *shifts, one), wanted.loss
-        )
+        design = Design(wanted.terms, wanted.intercept, *shifts, one)
+        return SparseRows(X, y, shares, design, wanted.loss, offset)
 
     def matvec(self, beta: Array) -> Array:
         return jnp.asarray(self.X @ beta[1:] + beta[:1])
@@ -73,6 +78,7 @@ class SparseRows:
 
     def loss_at(self, h: Array) -> Array:
         one = (slice(None), 0) if h.shape[1] == 1 else ...  # a loss need only take vectors
+        h = h if self.offset is None else h + self.offset[:, None]
         return total_loss(h[one], self.y[one], self.shares, self.loss)
 
     def mean_loss(self, beta: Array) -> Array:
@@ -134,9 +140,10 @@ def sparse_minimiser(
     free = (norms > 0) & (jnp.arange(len(norms)) >= design.first)[:, None]
     hessian = _Hessian(fixed, held.ridge**2, sizes)
 
-    def evaluate(beta: Array) -> Local:
+    def evaluate(beta: Array, width: Array | None = None) -> Local:
+        smooth = replace(fixed, loss=loss.smoothed(width))
         h = fixed.matvec(beta)
-        both = jax.jvp(jax.value_and_grad(fixed.loss_at), (h,), (jnp.ones_like(h),))
+        both = jax.jvp(jax.value_and_grad(smooth.loss_at), (h,), (jnp.ones_like(h),))
         (value, scores), (_, curvatures) = both
         own, pull = jax.value_and_grad(held.smooth().value)(beta)
         return Local(value + own, fixed.rmatvec(scores) + pull, curvatures[:, :1].clip(0))
@@ -144,9 +151,11 @@ def sparse_minimiser(
     mean = (shares * fixed.y).sum(axis=0)
     start = jnp.zeros_like(design.offset) if beta0 is None else beta0
     if beta0 is None and design.intercept and steps != 0:
-        levels = jnp.stack([0 * mean, mean, jnp.log(mean)])
-        costs = jnp.nan_to_num(jax.vmap(loss, (0, None))(levels, mean), nan=jnp.inf)
-        start = start.at[0].set(levels[costs.sum(axis=1).argmin()])
+        guesses = levels(mean, fixed.offset, fixed.shares)
+        costs = lax.map(
+            lambda level: fixed.loss_at(jnp.broadcast_to(level, fixed.y.shape)), guesses
+        )
+        start = start.at[0].set(guesses[jnp.where(jnp.isnan(costs), jnp.inf, costs).argmin()])
     first = evaluate(start)
     typical = jnp.where(first.curvature.any(), first.curvature.sum(), 1)
     unit = jnp.sqrt((shares * (fixed.y - mean[None]) ** 2).sum(axis=0))
@@ -154,7 +163,7 @@ def sparse_minimiser(
         sizes=sizes,
         free=free,
         lasso=None if held.l1 is None else held.lasso,
-        unit=jnp.where((unit > 0) & (not loss.likelihood), unit, 1),
+        unit=jnp.where((unit > 0) & (loss.mean is means.identity), unit, 1),
         assumed=eps**0.25 * typical,
         known=jnp.minimum(
             (hessian.ridge / sizes**2)[1:].min(where=free[1:], initial=jnp.inf), typical
@@ -164,14 +173,29 @@ def sparse_minimiser(
         quadratic=loss.quadratic,
         steady=bool(loss.quadratic or loss.likelihood),
     )
-    newton = TruncatedNewton(evaluate, hessian, settings)
-    end = solver.run(newton, newton.start(start, first), STEP_LIMIT if steps is None else steps)
+    newton, width = TruncatedNewton(evaluate, hessian, settings), None
+    end = newton.start(start, first)
+    if loss.kinked:
+
+        def minimise(stage: Stage, beta: Array) -> Any:
+            own = TruncatedNewton(
+                partial(evaluate, width=stage.width), hessian, settings._replace(tol=0)
+            )
+            return by_truncated_newton(own, stage, beta, STEP_LIMIT, STEP_LIMIT * MOST_PRODUCTS)
+
+        method = Narrowing(minimise, len(shares), settings.unit[0])
+        path = method.init(start, settings.unit[0], fixed.mean_loss(start) + held.value(start))
+        path = solver.run(method, path, STAGE_LIMIT if steps is None else steps)
+        width, local = path.width, evaluate(path.point, path.width)
+        end = end._replace(beta=path.point, local=local, steps=path.steps, status=path.status)
+    else:
+        end = solver.run(newton, end, STEP_LIMIT if steps is None else steps)
     moving = free if held.l1 is None else free & ((end.beta != 0) | (held.lasso == 0))
 
     def gradient(beta: Array) -> Array:
         def whole(beta: Array) -> Array:
             beta = jnp.where(moving, beta, 0)
-            return rows.mean_loss(beta) + penalty.value(beta)
+            return replace(rows, loss=loss.smoothed(width)).mean_loss(beta) + penalty.value(beta)
 
         return jnp.where(moving, jax.grad(whole)(beta), beta)
 
