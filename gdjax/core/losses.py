@@ -71,6 +71,11 @@ class Loss:
         return self.labels == "always"
 
     @property
+    def linked(self) -> bool:
+        """Whether h has a scale of its own, and not that of y."""
+        return self.mean is not means.identity
+
+    @property
     def counts_rows(self) -> bool:
         """Whether weights count repeated rows, as they do where there is no scale to estimate."""
         return bool(self.likelihood) and not self.dispersion

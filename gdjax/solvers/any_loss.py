@@ -72,8 +72,7 @@ def _condition(hessian: Floats | None) -> float:
 def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> Run:
     dataset, problem = evaluate.dataset, evaluate.problem
     design, coordinates = problem.design, problem.coordinates
-    linked = problem.loss.mean is not means.identity  # h is then not in the units of y
-    y = sample.y.astype(float) if len(sample.y) and not linked else np.zeros(1)
+    y = sample.y.astype(float) if len(sample.y) and not problem.loss.linked else np.zeros(1)
     distances = abs(y - np.median(y))
     unit = float(np.median(distances) or distances.mean()) or 1.0
     on_sample = replace(evaluate, dataset=dataset.of(sample)) if len(sample.X) else evaluate
@@ -90,7 +89,7 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> Run:
         if problem.loss.kinked:
             large = len(sample.X) >= USEFUL_ROWS and dataset.rows_at_hand >= 2 * MANY_ROWS
             return kinked_run(evaluate, on_sample if large else None, points[0], unit)
-        if guesses and not linked:
+        if guesses and not problem.loss.linked:
             stretches = continuation.stretches(evaluated(on_sample, point, True).evaluation.sums)
         if stretches:
             points = [

@@ -8,16 +8,18 @@ row's ψ′ is then replaced by (ψ(h + b) − ψ(h − b)) / 2b, over a window 
 import math
 from collections.abc import Callable
 from functools import partial
+from statistics import NormalDist
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from gdjax.arrays import Array, Floats, matmul, namespace
+from gdjax.arrays import TINY, Array, Floats, matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
+from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, combine
 from gdjax.linalg.double_double import Precise, rounded
-from gdjax.solvers.evaluate import differentiate
+from gdjax.solvers.evaluate import CELLS, differentiate
 from gdjax.solvers.gram import root_weights
 from gdjax.solvers.problem import LossSums, Minimum
 from gdjax.solvers.problem import curved_share as curved_share
@@ -33,6 +35,9 @@ MOST_PASSES = 20  # in search of the window
 LONGEST_STRIDE = 16  # in the logarithm of its width, so that it cannot overflow
 PLENTY = 200  # curved rows for each term, which give a Hessian to a few per cent
 CAUTION = 3.0  # times its squared sampling error: a Hessian's shape within this is noise
+BINS, OCTAVES = 8, 512  # for each doubling of a residual's size, and the doublings each side of 1
+TIED = 1e-7  # of a typical residual: a row this near to a quantile lies on it
+TYPICAL = 0.99  # the share of the rows that a typical residual is the mean of
 
 
 class Curvature(NamedTuple):
@@ -63,6 +68,7 @@ class Window(NamedTuple):
     rows: float  # their effective number
     drawn: float  # the share that the fit draws to a residual of 0
     wanted: float
+    width: float | None = None  # if the residuals have given it; 0 if none will do
 
     @staticmethod
     def of(sums: LossSums, rank: int) -> "Window":
@@ -71,6 +77,22 @@ class Window(NamedTuple):
         return Window(
             sums, rows, drawn, drawn + (1 - drawn) * min(WIDEST, WINDOW * rows ** (-1 / 3))
         )
+
+    def placed(self, dataset: Dataset, design: Design, beta: Precise, loss: Loss) -> "Window":
+        """For a quantile, one pass over the residuals gives the width. Other losses search for it.
+
+        Rows that are tied with the fit, as they are where y is discrete, come on top of the share.
+        """
+        if not (loss.kinked and loss.parameter):
+            return self
+        if (tail := min(loss.parameter, 1 - loss.parameter)) < self.drawn:
+            return self._replace(width=0.0)  # the fit passes through more rows than lie beyond it
+        shares = _residual_sizes(dataset, design, beta) / self.sums.weight
+        ends, within = 2 ** (np.arange(1, len(shares) + 1) / BINS - OCTAVES), shares.cumsum()
+        typical = (shares * ends)[: np.searchsorted(within, TYPICAL) + 1].sum()
+        tied = max(self.drawn, shares[ends <= TIED * typical].sum())
+        wanted = tied + (1 - tied) * min(WIDEST, 2 * tail, _hall_sheather(tail, self.rows))
+        return self._replace(width=ends[min(np.searchsorted(within, wanted), len(ends) - 1)])
 
     @property
     def natural(self) -> float:
@@ -84,14 +106,37 @@ class Window(NamedTuple):
 
     def search(self, sums_in: Callable[[float | None], Found]) -> Found:
         """`sums_in(width)` is a pass, whose result has `total` and `squares` as `_Sums` does."""
+        if self.width is not None:
+            return sums_in(self.width or None)
         if self.natural >= self.wanted:
             return sums_in(None)
         return _search(sums_in, self.sums, self.wanted, self.drawn)
 
 
+def _hall_sheather(q: float, rows: float) -> float:
+    """The share of the rows whose spacing best gives the density at a quantile, for 95% cover."""
+    normal = NormalDist()
+    z, reach = normal.inv_cdf(q), normal.inv_cdf(0.975)
+    return 2 * math.cbrt(1.5 * (reach * normal.pdf(z)) ** 2 / (2 * z**2 + 1) / rows)
+
+
+def _residual_sizes(dataset: Dataset, design: Design, beta: Precise) -> Floats:
+    """The weight of the rows in each bin of log |y − h|."""
+
+    def of_block(block: Block) -> Floats:
+        block = design.weighed(block)
+        sizes = abs(block.y[:, 0] - design.values(block.X, beta, 0)[0]).clip(TINY)
+        bins = (BINS * (np.log2(sizes) + OCTAVES)).clip(0, 2 * BINS * OCTAVES - 1).astype(int)
+        return np.bincount(bins, block.weights, 2 * BINS * OCTAVES).astype(float)
+
+    return dataset.total(dataset.scan(of_block, CELLS))
+
+
 def expected_curvature(minimum: Minimum, sums: LossSums) -> Curvature | None:
     """None if the loss does not curve upwards on average, in any window."""
-    window = Window.of(sums, rank := minimum.problem.whitening.rank)
+    problem, rank = minimum.problem, minimum.problem.whitening.rank
+    window = Window.of(sums, rank)
+    window = window.placed(problem.dataset, problem.design, minimum.end.beta, problem.loss)
     share, rows, without_drawn = window.natural, window.rows, window.without_drawn
     if share >= window.wanted and share * rows >= PLENTY * rank and minimum.hessian is not None:
         mean, noise = float(sums.curvature / sums.weight), 0.0

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.arrays import matmul
-from gdjax.core import active_set, means, newton, solver
+from gdjax.core import active_set, newton, solver
 from gdjax.core.implicit import differentiable, with_derivative_of
 from gdjax.core.losses import logistic
 from gdjax.core.matrices import factored, floored, plus_diagonal
@@ -229,9 +229,7 @@ def _any_loss(
         return QuadraticModel(value, matmul(rest.T, gradient), plus_diagonal(hessian, filler))
 
     preconditioner, penalty = coordinates.for_steps(whitening)
-    unit = jnp.where(
-        (rows.y_spread[0] > 0) & (rows.loss.mean is means.identity), rows.y_spread[0], 1
-    )
+    unit = jnp.where((rows.y_spread[0] > 0) & (not rows.loss.linked), rows.y_spread[0], 1)
     bounded = jnp.bool(False)
     if penalty.applies:  # it bounds the slopes, but the intercept runs away if y is all at one end
         low, high = map(float, rows.loss.domain)

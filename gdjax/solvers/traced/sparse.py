@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gdjax.arrays import Tree
-from gdjax.core import means, solver
+from gdjax.core import solver
 from gdjax.core.conjugate_gradients import Solved, centred_diagonal, conjugate_gradients
 from gdjax.core.implicit import differentiable
 from gdjax.core.losses import Loss
@@ -163,7 +163,7 @@ def sparse_minimiser(
         sizes=sizes,
         free=free,
         lasso=None if held.l1 is None else held.lasso,
-        unit=jnp.where((unit > 0) & (loss.mean is means.identity), unit, 1),
+        unit=jnp.where((unit > 0) & (not loss.linked), unit, 1),
         assumed=eps**0.25 * typical,
         known=jnp.minimum(
             (hessian.ridge / sizes**2)[1:].min(where=free[1:], initial=jnp.inf), typical

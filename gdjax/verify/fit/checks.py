@@ -26,6 +26,7 @@ from gdjax.solvers.large.choice import is_large
 from gdjax.solvers.least_squares import LeastSquares, least_squares
 from gdjax.solvers.problem import CONVERGED, Problem, Specification
 from gdjax.verify.audit import Audit, Check, Reference
+from gdjax.verify.fit.balance import balance
 from gdjax.verify.fit.minimum import minimum
 from gdjax.verify.fit.oracle import Evaluation, Oracle, sparse_survey, stays_sparse, total
 from gdjax.verify.gradient.check import check_gradient
@@ -38,13 +39,15 @@ LIKELIHOOD_SIZE = 1e-3  # a likelihood's J near 0 has only the digits of a numbe
 SMALLEST_TERM = 1e-4  # as a share of y: if all terms are smaller, they are judged at this size
 
 
-def verify_fit(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> Audit:
-    """Check a fit on the rows and weights that it was made from, in flat memory.
+def verify_fit(
+    fit: Fit, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None
+) -> Audit:
+    """Check a fit on the rows, weights and offset that it was made from, in flat memory.
 
     In a table, y defaults to the fitted targets. In a cluster, every host passes its own rows.
     """
     with together(False) as gather, np.errstate(all="ignore"):
-        rows = fit.rows_of(X, y, weights)
+        rows = fit.rows_of(X, y, weights, offset)
         dataset = Dataset(rows, width_of(rows, fit.model.design.terms), None, gather)
         if not dataset.placement and fit.device != "cpu":
             used = [each for each in jax.local_devices() if fit.device.endswith(each.device_kind)]
@@ -81,7 +84,11 @@ def audit(fit: Fit, dataset: Dataset) -> Audit:
         strict |= not again.problem.penalty.applies and np.allclose(
             default, theta, rtol=SLACK / 10, atol=0
         )
-    checks += [_cost(here), predictions, _theta(here, strict)]
+    checks += [
+        _cost(here),
+        predictions,
+        _unless_short(fit, balance(here) if fit.model.loss.kinked else _theta(here, strict)),
+    ]
 
     notes = []
     if here.rows != fit.rows:
@@ -96,13 +103,19 @@ def _nudge(oracle: Oracle) -> Floats:
     """A move that takes θ clear of the optimum, where a gradient is only noise."""
     loss, p = oracle.fit.model.loss, len(oracle.centre)
     spread = (oracle.survey.spread / oracle.scales)[oracle.inputs :]
-    size = 1.0 if loss.likelihood else loss.delta or np.where(spread > 0, spread, 1)
+    size = 1.0 if loss.linked else loss.delta or np.where(spread > 0, spread, 1)
     return np.random.default_rng(0).uniform(0.5, 1, (p, len(spread))) * size / p
 
 
 def _places(fit: Fit) -> list[list[str]]:
     targets = [f" of {y!r}" for y in fit.targets] if len(fit.targets) > 1 else [""]
     return [[repr(name) + target for target in targets] for name in fit.names]
+
+
+def _shifted_cost(
+    theta: Array, X: Any, y: Array, w: Array, offset: Array | None, loss: Loss
+) -> jax.Array:
+    return cost(theta, X, y, w, loss if offset is None else lambda h, y: loss(h + offset, y))
 
 
 def _autodiff(
@@ -117,14 +130,17 @@ def _autodiff(
     x, y = xp.split(values, [block.X.shape[1]], axis=1)
     X = xp.concatenate([xp.ones((1, len(x))), terms.evaluate(x.T, x.T)])[-len(theta) :].T
     one = (slice(None), 0) if y.shape[1] == 1 else ...
+    offset = block.offset
+    if offset is not None:
+        offset = xp.where(w != 0, offset, offset[w.argmax()]).astype(float)
     with jax.enable_x64(True):  # a thread on the host starts without it
-        gradient = xp.asarray(jax.grad(cost)(theta[one], X, y[one], w, loss))
+        gradient = xp.asarray(jax.grad(_shifted_cost)(theta[one], X, y[one], w, offset, loss))
     return xp.where(w.sum() > 0, gradient.reshape(theta.shape) * w.sum(), 0), w.sum()
 
 
 def _sparse_autodiff(block: Block, away: Evaluation) -> tuple[Any, ...]:
     """The same on the host, with the oracle's terms as a sparse matrix."""
-    _, A, y, w = away.oracle.rows(block)
+    block, A, y, w = away.oracle.rows(block)
     if not len(w):
         return 0 * away.theta, 0.0
     entries, one = A.tocoo(), (slice(None), 0) if y.shape[1] == 1 else ...
@@ -134,11 +150,11 @@ def _sparse_autodiff(block: Block, away: Evaluation) -> tuple[Any, ...]:
     padded = Entries(*(np.pad(part, extra[: part.ndim]) for part in parts))
     with float64_on():
         X, loss = padded.as_bcoo(*A.shape), away.oracle.fit.model.loss
-        gradient = np.asarray(_cost_gradient(away.theta[one], X, y[one], w, loss))
+        gradient = np.asarray(_cost_gradient(away.theta[one], X, y[one], w, block.offset, loss))
     return gradient.reshape(away.theta.shape) * w.sum(), w.sum()
 
 
-_cost_gradient = jax.jit(jax.grad(cost), static_argnums=4)
+_cost_gradient = jax.jit(jax.grad(_shifted_cost))
 
 
 def _gradient(dataset: Dataset, away: Evaluation, sparse: bool) -> Check:
@@ -170,12 +186,13 @@ def _custom_gradient(away: Evaluation) -> Check:
     if not np.isfinite(away.means.cost).all():
         note = "the loss is not finite near θ; a model that was saved or pickled has lost its own"
         return Check("gradient", against, "inconclusive", note=note)
-    _, X, y, w = oracle.rows(oracle.dataset.sample(CUSTOM_ROWS))
+    block, X, y, w = oracle.rows(oracle.dataset.sample(CUSTOM_ROWS))
     loss = oracle.fit.model.loss
     with float64_on():
         if not isinstance(X, np.ndarray):
             X = Entries(X.tocoo().data, np.column_stack(X.tocoo().coords)).as_bcoo(*X.shape)
-        found = check_gradient(lambda theta: cost(theta, X, y[:, 0], w, loss), away.theta[:, 0])
+        rows = X, y[:, 0], w, block.offset, loss
+        found = check_gradient(lambda theta: _shifted_cost(theta, *rows), away.theta[:, 0])
     worst = found.worst
     check = Reference(against, worst.differences, worst.tolerance).judge("gradient", worst.gradient)
     return check._replace(verdict=found.verdict, note="" if found.ok else found.diagnosis)
@@ -198,8 +215,11 @@ def _cost(here: Evaluation) -> Check:
     spread = (oracle.survey.spread / oracle.scales)[oracle.inputs :] ** 2
     spread = spread if oracle.fit.intercept else means.target_square
     # A J near 0 is a difference of larger numbers, and has only their digits.
-    size = np.sqrt(means.cost_size * spread)
-    near = (LIKELIHOOD_SIZE if oracle.fit.model.loss.likelihood else size) + SLACK * spread
+    near, loss = np.sqrt(means.cost_size * spread) + SLACK * spread, oracle.fit.model.loss
+    if loss.kinked:
+        near = LIKELIHOOD_SIZE * np.sqrt(spread)
+    elif loss.linked:
+        near = LIKELIHOOD_SIZE * (means.curvature + (0 if loss.dispersion else 1))
 
     def summed(by_target: Floats) -> float:
         return float((by_target * oracle.target_scales * oracle.target_scales).sum())
@@ -235,14 +255,17 @@ def _predictions(oracle: Oracle, theta: Floats) -> Check:
 def _theta(here: Evaluation, strict: bool) -> Check:
     """If `strict`, an error is relative to its own coefficient; else, to the largest term."""
     fit, (best, error) = here.oracle.fit, minimum(here)
-    y = 1 if fit.model.loss.likelihood else np.sqrt(here.means.target_square)
+    y = 1 if fit.model.loss.linked else np.sqrt(here.means.target_square)
     largest = np.maximum(abs(here.norms * best).max(axis=0), SMALLEST_TERM * y)
     size = largest / np.where(here.norms > 0, here.norms, 1)
     plain = fit.loss == "squared" and not fit.l1
     name = "normal equation" if plain else "Newton step"
     oracle = Reference(name if here.oracle.has_hessian else "each θ's own step", best, error, size)
     slack = SLACK * (abs(best) + SLACK * size) if strict else CONVERGED * size
-    check = oracle.judge("theta", here.theta, slack, _places(fit))
+    return oracle.judge("theta", here.theta, slack, _places(fit))
+
+
+def _unless_short(fit: Fit, check: Check) -> Check:
     if check.verdict == "wrong" and not fit.converged:
         note = "the run did not converge, so θ is not claimed to be the minimum"
         return check._replace(verdict="inconclusive", note=note)

@@ -41,11 +41,28 @@ def derivatives(loss: Loss, h: Floats, y: Floats) -> tuple[Floats, ...]:
         up, down = np.logaddexp(0, h), np.logaddexp(0, -h)
         first = (1 - y) * np.exp(-down) - y * np.exp(-up)
         return (1 - y) * up + y * down, first, np.exp(-up - down)
+    if loss.name == "quantile" and (q := loss.parameter):
+        return np.maximum(-q * r, (1 - q) * r), np.where(r < 0, -q, 1 - q), np.zeros_like(r)
+    if loss.name in ("gamma", "tweedie"):
+        return _tweedie(loss.parameter or 2, h, y)
     with float64_on():
         at, targets = jnp.asarray(h[:, 0]), jnp.asarray(y[:, 0])
         gradient = jax.grad(lambda h: loss(h, targets).sum())
         parts = loss(at, targets), *jax.jvp(gradient, (at,), (jnp.ones_like(at),))
     return tuple(np.asarray(part)[:, None] for part in parts)
+
+
+def _tweedie(p: float, h: Floats, y: Floats) -> tuple[Floats, ...]:
+    from scipy.special import xlogy
+
+    rising, falling = np.exp((2 - p) * h), y * np.exp((1 - p) * h)
+    if p == 1:
+        value = xlogy(y, y) - y * h - y + rising
+    elif p == 2:
+        value = h - np.log(y) + falling - 1
+    else:
+        value = y ** (2 - p) / ((1 - p) * (2 - p)) - falling / (1 - p) + rising / (2 - p)
+    return value, rising - falling, (2 - p) * rising + (p - 1) * falling
 
 
 class Means(NamedTuple):
@@ -63,6 +80,7 @@ class Means(NamedTuple):
     shift: Floats  # A less its centre, (p,)
     square: Floats  # of that
     target_square: Floats  # (k,)
+    curvature: Floats  # |loss″|, ()
 
 
 class Oracle:
@@ -143,11 +161,12 @@ class Oracle:
         loss = self.fit.model.loss
 
         def sums(block: Block) -> tuple[Any, ...]:
-            _, A, y, w = self.rows(block)
+            block, A, y, w = self.rows(block)
             h, C, moved = A @ theta, _less(A, centre), _less(A, self.centre)
+            h = h if block.offset is None else h + block.offset[:, None]
             value, first, second = derivatives(loss, h, y)
             # The loss's own rounding counts as a further error in h.
-            own = 1 + abs(h) if loss.likelihood else abs(h - y)
+            own = 1 + abs(h) if loss.linked else abs(h - y)
             h_error = self.rounding_of_h(A, theta) + 4 * EPS * own
             score, curvature = w[:, None] * first, w * second[:, 0]
             diagonal = abs(curvature) @ C**2
@@ -164,6 +183,7 @@ class Oracle:
                 w @ moved,
                 w @ moved**2,
                 w @ y**2,
+                abs(curvature).sum(),
             )
             return len(w), len(w) ** 2, 1, w.sum(), *means
 
