@@ -208,9 +208,6 @@ def as_loss(loss: str | RowLoss) -> Loss:
         return loss
     if not callable(loss):
         return _named(loss)
-    for name, maker in _MAKERS.items():
-        if loss is maker:  # type: ignore[comparison-overlap]
-            raise DataError(f"gdjax.{name} makes a loss from a number: pass gdjax.{name}(…)")
     own = loss if isinstance(loss, Loss) else Loss(loss)
     return Loss(
         own.value if isinstance(own.value, Hashable) else partial(own.value),
