@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from gdjax.errors import ConvergenceWarning as ConvergenceWarning, DataError as DataError
     from gdjax.errors import DivergenceError as DivergenceError, RankWarning as RankWarning
     from gdjax.core.descent import Descent as Descent, descend as descend
-    from gdjax.core.losses import huber as huber
+    from gdjax.core.losses import Loss as Loss, huber as huber
+    from gdjax.core.losses import quantile as quantile, tweedie as tweedie
     from gdjax.core.objective import cost as cost, gradient as gradient
     from gdjax.io.file import File as File
     from gdjax.model.fit import fit as fit
@@ -31,7 +32,7 @@ _HOMES = {
     "errors": ("ConvergenceWarning", "DataError", "DivergenceError", "RankWarning"),
     "core.objective": ("cost", "gradient"),
     "core.descent": ("Descent", "descend"),
-    "core.losses": ("huber",),
+    "core.losses": ("Loss", "huber", "quantile", "tweedie"),
     "model.fit": ("fit",),
     "model.result": ("Fit",),
     "model.solve": ("Solution", "solve"),

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from gdjax.arrays import EPS, Array
+from gdjax.core.losses import POSITIVE
 from gdjax.data.compact import Compact
 
 Domain: TypeAlias = tuple[float, float]  # the least and the greatest y that a loss takes
@@ -21,6 +22,7 @@ MOST_SPANNED, SPANNED_ROWS = 100, 256  # the inputs whose spans a model keeps, a
 def outside(domain: Domain, value: float) -> str:
     low, high = domain
     span = f"from {low:g} to {high:g}" if high < np.inf else f"of {low:g} or more"
+    span = "above 0" if domain == POSITIVE else span
     return f"this loss needs values {span}, not {value:g}"
 
 

@@ -78,8 +78,9 @@ def fit(
         degree: for all numeric columns with their cross terms, or per column, as in {"hour": 3}.
         weights: one for each row, or the name of their column. Rows of weight 0 are left out.
         offset: a known part of each row's h, such as the log of an exposure; or its column's name.
-        loss: "squared", "huber", `huber(delta)`, "logistic", "poisson", or a JAX function
-            loss(prediction, y) that returns one value for each row.
+        loss: "squared", "huber", `huber(delta)`, "logistic", "poisson", "gamma",
+            `tweedie(power)`, `quantile(q)`, a JAX function loss(prediction, y) that returns one
+            value for each row, or such a function with its mean, as a `Loss`.
         standardize: penalise terms scaled to unit standard deviation.
         cov: "classical", "HC0" to "HC3", or cluster labels: an array, or a column's name.
         learning_rate: α, for θ := θ − αJ′(θ) on the user's own columns. Without it or an
@@ -139,6 +140,9 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         log_likelihood=shaped(statistics.log_likelihood),
         deviance=shaped(statistics.deviance),
         mcfadden_r2=_mcfadden(estimate, source, options),
+        estimated_dispersion=math.nan
+        if statistics.dispersion is None
+        else float(statistics.dispersion[0]),
         l2=float(options.l2),
         l1=float(options.l1),
         standardize=bool(options.standardize),

@@ -36,7 +36,7 @@ class Fit:
     theta: Floats  # (p,): the intercept first, if any, and then the terms
     targets: tuple[str, ...]
     rows: int  # used, so not counting those of zero weight or with a missing value
-    observations: float  # the same, or Σw for a likelihood, whose weights count repeated rows
+    observations: float  # the same, or Σw where weights count repeated rows
     left_out: int  # rows with a missing value
     rank: int
     cost: float  # J on all the rows, penalty included
@@ -54,6 +54,7 @@ class Fit:
     model: Predictor
     covariance: Covariance | None  # None where standard errors do not apply
     mcfadden_r2: float = math.nan  # for a classifier
+    estimated_dispersion: float = math.nan  # for the gamma and Tweedie losses
     record_every: int | None = None
     path_costs: Floats | None = None  # J on all the rows at each θ of the path
 
@@ -106,6 +107,13 @@ class Fit:
         """√(Σwr² / (m − rank)), for the squared loss."""
         spare = self.rows - self.rank
         return np.sqrt(self.deviance / (spare if spare and self.model.loss.quadratic else math.nan))
+
+    @property
+    def dispersion(self) -> PerTarget:
+        """φ, where y has the variance φ·V(mean) / w: Pearson's estimate, or 1 if it is fixed."""
+        if self.model.loss.quadratic:
+            return self.residual_sd**2
+        return 1.0 if self.model.loss.counts_rows else self.estimated_dispersion
 
     @property
     def adjusted_r2(self) -> PerTarget:
@@ -179,6 +187,8 @@ class Fit:
         for ends in self.model.predictions(X, offset, unseen, reach):
             with np.errstate(over="ignore"):
                 means = self.model.loss.mean(ends)
+            if interval and self.model.loss.linked:  # a mean may fall as h rises
+                means = np.stack([means[0], np.minimum(*means[1:]), np.maximum(*means[1:])])
             yield self._by_target(means)
 
     def score(self, X: Any, y: Any = None, weights: Any = None, offset: Any = None) -> Score:
@@ -200,11 +210,11 @@ class Fit:
         """The coefficients and the statistics of the fit, as text that a notebook shows as HTML."""
         return summarise(self, level)
 
-    def verify(self, X: Any, y: Any = None, *, weights: Any = None) -> Any:
+    def verify(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None) -> Any:
         """Check this fit on its rows against oracles that share no code with it."""
         from gdjax.audit import verify_fit
 
-        return verify_fit(self, X, y, weights=weights)
+        return verify_fit(self, X, y, weights=weights, offset=offset)
 
     def plot(self, X: Any = None, y: Any = None, *, x: Any = None, **options: Any) -> Any:
         """`plot.along` the input x; else `plot.fit` on the rows; else `plot.costs`."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gdjax.arrays import Array
-from gdjax.core.losses import restored
+from gdjax.core.losses import described, restored
 from gdjax.data.block import Column, Reading
 from gdjax.design.design import Design, Shift
 from gdjax.design.terms import shared_terms
@@ -184,6 +184,7 @@ _FIT = {
 }
 _RECORDED = {"record_every": _Codec(int, int), "path_costs": _PACKED}  # may be absent
 _CLASSIFIER = {"mcfadden_r2": _NUMBER}  # likewise
+_DISPERSED = {"estimated_dispersion": _NUMBER}  # likewise
 _COVARIANCE = {
     "kind": _Codec(str, str),
     "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
@@ -232,8 +233,8 @@ def _document(fit: Fit) -> Document:
         **_write(fit, _FIT | _RECORDED if fit.record_every else _FIT),
         **_write(fit, _CLASSIFIER if fit.classes else {}),
         "names": fit.names if len(fit.theta) <= MOST_LISTED + 1 else None,
-        "loss": model.loss.name,
-        "delta": model.loss.delta,
+        **(_write(fit, _DISPERSED) if model.loss.dispersion else {}),
+        **described(model.loss),
         "columns": [asdict(column) for column in model.columns],
         "reading": asdict(model.reading),
         "basis": {
@@ -291,11 +292,12 @@ def _fit(document: Document) -> Fit:
         design,
         DoubleDouble(_unpacked(basis["beta"]), _unpacked(basis["beta_low"])),
         basis["cuts"],
-        restored(document["loss"], document["delta"]),
+        restored(document["loss"], document["delta"], document.get("own")),
         Reading(**document["reading"]),
     )
     check_saved(model.reading)
     known = covariance and _read_covariance(covariance, design)
     values = _read(dict.fromkeys(_RECORDED) | document, _FIT | _RECORDED)
     values |= _read({"mcfadden_r2": "nan"} | document, _CLASSIFIER)
+    values |= _read(document, _DISPERSED) if model.loss.dispersion else {}
     return Fit(**values, model=model, covariance=known)

@@ -150,7 +150,7 @@ def _number(value: float, form: str) -> str:
 
 def _description(fit: "Fit") -> str:
     delta = fit.model.loss.delta
-    parts = [f"{fit.loss} loss" + (f" (δ = {delta:g})" if delta else "")]
+    parts = [f"huber loss (δ = {delta:g})" if delta else f"{fit.model.loss.label} loss"]
     if fit.model.reading.classes and not fit.model.loss.per_class:
         parts.append(f"for the probability of {fit.classes[-1]!r}")
     parts += [f"{name} = {value:g}" for name, value in (("l2", fit.l2), ("l1", fit.l1)) if value]
@@ -170,7 +170,7 @@ def _figures(fit: "Fit", full: bool) -> dict[str, Any]:
             figures |= {"adjusted R²": fit.adjusted_r2, "residual SD": fit.residual_sd, "F": f}
             figures["P>F"] = fdtrc(slopes, fit.covariance.f_degrees_of_freedom, f)
         else:
-            figures["deviance"] = fit.deviance
+            figures |= {"deviance": fit.deviance, "dispersion": fit.estimated_dispersion}
         figures |= {"log-likelihood": fit.log_likelihood, "AIC": fit.aic, "BIC": fit.bic}
         if len(fit.theta) <= MOST_CONDITIONED:
             figures["condition number"] = np.full(len(fit.targets), fit.condition_number)
@@ -202,5 +202,7 @@ def _notes(fit: "Fit") -> list[str]:
         why = WHY_BLIND.get(known.kind, WHY_BLIND["HC"])
         if not known.curves:
             why = "on average the loss does not curve upwards, with noise of this size"
+        if not known.curves and fit.model.loss.kinked:
+            why = "too few rows lie beyond this quantile"
         notes.append(f"no standard error for {', '.join(map(repr, names))}{more}: {why}")
     return notes

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gdjax.arrays import Floats
-from gdjax.core import solver
+from gdjax.core import means, solver
+from gdjax.core.narrowing import STAGE_LIMIT, Narrowing, Solved, Stage, by_truncated_newton
 from gdjax.core.newton import STEP_LIMIT
 from gdjax.core.truncated_newton import Local, Settings, State, TruncatedNewton
 from gdjax.data.devices import float64_on
@@ -18,9 +19,10 @@ from gdjax.errors import DataError
 from gdjax.linalg.arrow import Arrow
 from gdjax.solvers import separation, statistics
 from gdjax.solvers.any_loss import NOT_FINITE
+from gdjax.solvers.dispersion import with_dispersion
 from gdjax.solvers.large.dependence import Dependence
 from gdjax.solvers.large.hessians import Factored, MatrixFree
-from gdjax.solvers.large.problem import SUM_ROUNDING, LargeProblem
+from gdjax.solvers.large.problem import SUM_ROUNDING, LargeProblem, survey_sample
 from gdjax.solvers.problem import CONVERGED, Estimate, Extent, LossSums
 from gdjax.solvers.whiten import LARGE_TABLE
 
@@ -51,6 +53,8 @@ class LargeDescent:
             return self._least_squares(start, guessing=theta0 is None)
         if loss.likelihood and self.extent.steps != 0:
             self._refuse_separation(self._lone_columns())
+        if loss.kinked and self.extent.steps != 0:
+            return self._narrow(start, self._guess() if theta0 is None else start)
         if theta0 is None and self.extent.steps != 0:
             guess = self._guess()
             first = self._on_rows(guess)
@@ -84,7 +88,7 @@ class LargeDescent:
         squares = problem.sums.squares / problem.weight - (beta * (cross + downhill)).sum(axis=0)
         return self._squared(beta, squares, downhill)
 
-    def _on_rows(self, beta: Floats) -> Local:
+    def _on_rows(self, beta: Floats, width: float | None = None) -> Local:
         problem, weight = self.problem, self.problem.weight
         if problem.wanted.loss.quadratic:
             if not beta.any():
@@ -93,7 +97,8 @@ class LargeDescent:
             return self._squared(
                 beta, *(np.asarray(s) / weight for s in (squares.squares, squares.downhill))
             )
-        found, rows = problem.passes.derivatives(beta, self._mean_y, problem.wanted.loss)
+        loss = problem.wanted.loss.smoothed(width)
+        found, rows = problem.passes.derivatives(beta, self._mean_y, loss)
         sums, hessian = (
             LossSums(*found.of_loss),
             problem.passes.hessian(found.products, weight, rows),
@@ -112,8 +117,8 @@ class LargeDescent:
     def _variances(self) -> Floats:
         """Of the scaled targets, about 0 if there is no intercept."""
         problem = self.problem
-        means = problem.sums.downhill[0] / problem.weight * problem.design.intercept
-        return np.asarray(problem.sums.squares / problem.weight - means**2).clip(0)
+        centres = problem.sums.downhill[0] / problem.weight * problem.design.intercept
+        return np.asarray(problem.sums.squares / problem.weight - centres**2).clip(0)
 
     def _least_squares(self, start: Floats, guessing: bool) -> State:
         if guessing and self.extent.steps != 0:  # β = 0 is near the mean of y, and needs no pass
@@ -148,18 +153,22 @@ class LargeDescent:
 
     def _guess(self) -> Floats:
         """The best of the constants that suit the usual losses: 0, the mean of y, and its log."""
-        guess, mean = np.zeros_like(self.problem.sizes), float(self._mean_y)
+        guess, mean = np.zeros_like(self.problem.sizes), self._mean_y[()]
         if self.problem.design.intercept:
-            levels = np.array([0, mean, math.log(mean) if mean > 0 else 0])
+            sample = survey_sample(self.problem.passes.dataset)
+            offsets = np.zeros(1)
+            if sample.offset is not None and np.isfinite(sample.offset).any():
+                offsets = np.asarray(sample.offset[np.isfinite(sample.offset)], float)
+            levels = means.levels(mean, np.zeros(1))
             with float64_on():
                 costs = np.asarray(self.problem.wanted.loss(levels, np.full(3, mean)))  # type: ignore[arg-type]
-            guess[0] = levels[np.nan_to_num(costs, nan=np.inf).argmin()]
+            guess[0] = means.levels(mean, offsets)[np.nan_to_num(costs, nan=np.inf).argmin()]
         return guess
 
     def _settings(self, tol: float, first: Local) -> Settings:
         problem, wanted = self.problem, self.problem.wanted
         free, scale = self.method.dependence.free[:, None], problem.design.targets.scale[None]
-        unit = np.ones(1) if wanted.loss.likelihood else np.sqrt(self._variances)
+        unit = np.ones(1) if wanted.loss.linked else np.sqrt(self._variances)
         typical = float(first.curvature.diagonal[0]) or 1.0
         ridge = wanted.l2 * (problem.metric / problem.sizes)[1:][free[1:]] ** 2
         return Settings(
@@ -205,6 +214,23 @@ class LargeDescent:
                 whole = np.rint(GRID * step / abs(step).max())
                 self._refuse_separation(np.hstack([state.beta, step, whole]))
         return state
+
+    def _narrow(self, start: Floats, guess: Floats) -> State:
+        """For a loss with a kink. The stages of its smoothing count as one step."""
+        settings = self._settings(0.0, first := self._on_rows(start))
+        newton = TruncatedNewton(self._on_rows, self.method.hessian, settings)
+        self._record(start, self._cost(newton.start(start, first)))
+
+        def minimise(stage: Stage, beta: Floats) -> Solved:
+            smooth = newton._replace(evaluate=partial(self._on_rows, width=stage.width))
+            return by_truncated_newton(smooth, stage, beta, STEP_LIMIT, self.products)
+
+        narrowing = Narrowing(minimise, first.details.rows, settings.unit[0])
+        path = narrowing.init(guess, np.float64(0), np.float64(self._cost(newton.init(guess))))
+        *_, path = solver.iterate(narrowing, path, STAGE_LIMIT)
+        end = newton.init(path.point)
+        self._record(end.beta, self._cost(end))
+        return end._replace(error=0.0 if path.status == solver.CONVERGED else math.inf)
 
     def _cost(self, state: State) -> float:
         """J in the user's units."""
@@ -268,6 +294,8 @@ class LargeDescent:
             figures = details.statistics(
                 cost, details.missed_squared, excess, design.weight_scale, self._mean_y
             )
+            rows = problem.passes.dataset, design, problem.wanted.loss
+            figures = with_dispersion(figures, details, found.rank, *rows)
         return Estimate(
             design=design,
             beta=end.beta[problem.slots],

@@ -129,9 +129,8 @@ class Passes:
         """With the rows, which are weighted by their curvatures if products will be taken."""
         arguments = self.design, beta, pivot
         if self.border is not None:
-            static = {"loss": loss, "form": self.form}
             return self.dataset.reduce(
-                derivative_sums, *arguments, cells=CELLS, **static
+                derivative_sums, *arguments, loss, cells=CELLS, form=self.form
             ), self.dataset
 
         def of_block(block: Block) -> tuple[DerivativeSums, Floats]:
