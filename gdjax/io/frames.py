@@ -48,6 +48,8 @@ def rereadable(frame: Frame) -> Frame:
     import pyarrow as pa
 
     if isinstance(frame, dict):
+        series = {f"column {n!r}": values for n, values in frame.items() if hasattr(values, "iloc")}
+        check_indexes(next(iter(series.values()), None), **series)
         try:
             return pa.table({str(name): _as_arrow(values) for name, values in frame.items()})
         except (pa.ArrowException, TypeError, ValueError) as error:

@@ -44,7 +44,8 @@ class Evaluator:
             if (kind := self.inputs[name].kind) == "category":
                 self._read[name] = self.batch.get(name, as_labels)
             else:
-                self._read[name] = np.asarray(self.batch.numbers(name, kind), float)
+                numbers = self.batch.numbers(name, kind)
+                self._read[name] = numbers if numbers.dtype.kind == "f" else numbers.astype(float)
         values: Floats | Text = self._read[name]
         return values
 
@@ -196,18 +197,28 @@ def _compared(op: ast.cmpop, sides: tuple[Any, Any]) -> Any:
         raise ValueError("only columns, numbers and text can be compared: for a list, use np.isin")
     text, other = sides if isinstance(sides[0], Text) else sides[::-1]
     if not isinstance(text, Text):
-        return OPERATORS[type(op)](*(_number(s) if isinstance(s, str) else s for s in sides))
+        return OPERATORS[type(op)](*map(_comparable, sides))
     if not isinstance(op, ast.Eq | ast.NotEq):
         raise ValueError("text can be compared only with == and !=")
     if isinstance(other, Text):
         return OPERATORS[type(op)](_spelt(text), _spelt(other))
     if np.ndim(other):
         raise ValueError("it compares text with numbers")
-    return OPERATORS[type(op)](coder([cells.label(str(other))])(text), 0)
+    key = cells.as_level if isinstance(other, str) else cells.by_value  # '1.10' is not '1.1'
+    wanted, *labels = (
+        key(cells.label(cells.plain_spaces(str(s)))) for s in (other, *text.distinct)
+    )
+    return OPERATORS[type(op)](np.array(labels), wanted)[text.codes]
+
+
+def _comparable(side: Any) -> Any:
+    """A lone number as Python's own, which is rounded to match a float32 column."""
+    if isinstance(side, str):
+        return _number(side)
+    return side if np.ndim(side) else float(side)
 
 
 def _number(text: str) -> float:
-    """Text that is compared with numbers or dates."""
     if cells.YEAR_FIRST.fullmatch(text):
         return cells.days(text, None)
     if text.lower() in cells.BOOLEANS:

@@ -63,7 +63,10 @@ def columns_in(node: ast.AST) -> Iterator[str]:
 
 
 def formula_inputs(reading: Reading) -> tuple[Column, ...]:
-    """The table's columns that a model with a formula needs to predict, with kinds and levels."""
+    """The table's columns that a model with a formula needs to predict.
+
+    Text has some or all of its levels, and so has a number that is also used in `C`.
+    """
     assert reading.formula
     formula = Formula.of(reading.formula)
     names = formula.reads([*formula.factors, *filter(None, [formula.offset])])

@@ -105,7 +105,7 @@ def _summarised(
 
     names = [name for code in wanted for name in columns_in(calls[code])]
     written = [name for name in names if formula.inputs[name].kind == "category"]
-    with closing(prefetch(in_batch, table.batches(names, written))) as batches:
+    with closing(prefetch(in_batch, table.short_batches(names, written))) as batches:
         own: dict[str, Any] = reduce(merged, batches, {})
     found: dict[str, Any] = reduce(merged, gather(own))
     for code in (code for code in wanted if code not in found):

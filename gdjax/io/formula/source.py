@@ -1,7 +1,7 @@
 """A table and a formula as a `Source`, whose columns are the formula's terms."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from gdjax.io.formula.names import Binder, callers_scope
 from gdjax.io.formula.syntax import label, sides, terms_of
 from gdjax.io.formula.table import COMPLETE, FormulaTable, labelled_column
 from gdjax.io.parts import batch_rows, loosely
-from gdjax.io.schema import MOST_LEVELS, Named
+from gdjax.io.schema import FEW_LEVELS, MOST_LEVELS, Named
 from gdjax.io.table import encoding_like, is_table, new_encoding, rows_of, settled_columns
 
 
@@ -31,14 +31,14 @@ class _Factors:
     def __init__(self, table: FormulaTable) -> None:
         self._formula, self._binder = table.formula, Binder(table.parts[0], callers_scope())
         self._formula.own = self._binder.own
-        self._codes: dict[str, str] = {}
+        self.written: dict[str, str] = {}  # the code of every factor, columns included
         self.codings: dict[str, Coding] = {}
 
     def __call__(self, written: ast.expr) -> str:
         name = label(written)
         tree, coding = coding_of(written, self._binder)
         name = column_of(tree) or name
-        if self._codes.setdefault(name, code := ast.unparse(tree)) != code:
+        if self.written.setdefault(name, code := ast.unparse(tree)) != code:
             raise DataError(f"{name!r} is both a column and a computed term: rename the column")
         if not any(columns_in(tree)):
             raise DataError(f"the formula's {name} uses no column of the table")
@@ -56,38 +56,31 @@ def open_formula(source: Any, y: Any, wanted: Roles, gather: Gather) -> Source:
     factors = _Factors(table)
     roles, terms = _choose(table, factors, y, wanted, gather)
     right = list(dict.fromkeys(name for term in terms for name in term))
-    used = [*right, *formula.targets, *filter(None, [formula.offset])]
-    unlisted = set(roles.features if wanted.features is None else ())
-    unlisted -= {column_of(t) for t in sides(formula.text).right if not isinstance(t, str)}
-
-    labels = _only_labels(formula, used, roles, wanted)
-    attached = [key for key in roles.targets if key not in formula.targets]
-    names = formula.reads(used)
-    found = settled_columns(table, [*names, *attached], labels, unlisted, roles, gather)
-    formula.inputs = dict(zip(names, found, strict=False))
+    used = dict.fromkeys([*right, *formula.targets, *filter(None, [formula.offset])])
     formula.codes = {name: code for name, code in formula.codes.items() if name in used}
-    learn_states(table, gather)
-    known = {c.name: c for c in found} | find_factors(table, gather)
-    formula.factors = {name: known[name] for name in right}
-    for name in (name for name in used[len(right) :] if known[name].count > 1):
-        raise DataError(f"the formula's {name} has {known[name].count} columns, and must have one")
-    targets = [known[key] for key in roles.targets]
-    if wanted.labels == "always":
-        targets = [Column(target.name, "category") for target in targets]
+    mine = terms, formula.targets, formula.codes
+    if any(theirs != mine for theirs in gather(mine)):
+        raise DataError("the hosts differ in their formulas, or in how they spell its columns")
+    unlisted = set(roles.features if wanted.features is None else ()).difference(factors.written)
+    named = Named(_only_labels(formula, used, roles, wanted), unlisted, wanted.labels)
 
-    # Text that is only compared or passed on gets its levels too, which a plot can then offer.
-    computed = [name for name in right if not labelled_column(formula, name)]
-    words = {name: formula.inputs[name] for name in formula.reads(computed)}
-    categories = [c for c in (words | formula.factors).values() if c.kind == "category"]
-    sure = [
-        c.name for c in categories if c.name in (*formula.codes, *labels) or c.name not in right
-    ]
-    named, columns = Named(sure, unlisted, wanted.labels), (Column(COMPLETE), *categories)
+    names = formula.reads(used)
+    attached = [key for key in roles.targets if key not in used]
+    found = settled_columns(table, names + attached, named.categorical, unlisted, roles, gather)
+    formula.inputs = dict(zip(names, found, strict=False))
+    learn_states(table, gather)
+    known = {column.name: column for column in found} | find_factors(table, gather)
+    formula.factors = {name: known[name] for name in right}
+    for name in (name for name in used if known[name].count > 1 and name not in right):
+        raise DataError(f"the formula's {name} has {known[name].count} columns, and must have one")
+
+    always = wanted.labels == "always"
+    targets = [Column(key, "category") if always else known[key] for key in roles.targets]
+    categories, named = _categories(formula, named)
+    columns = (Column(COMPLETE), *categories)
     encoding = new_encoding(table, columns, targets, roles, wanted.domain, named, gather)
     _keep_levels(formula, encoding.columns[1:], factors.codings)
-
-    spanning = [name for name in right if _sums_to_one(formula, name)]
-    formula.terms = full_rank(terms, spanning)
+    formula.terms = full_rank(terms, [name for name in right if _sums_to_one(formula, name)])
     table.dialect.reading.formula = formula.plain()
     table.dialect.reading.spans = _spans(table)
     return _with_terms(table, encoding, roles.targets)
@@ -127,20 +120,34 @@ def _choose(
     return roles, terms
 
 
-def _only_labels(formula: Formula, used: Sequence[str], roles: Chosen, wanted: Roles) -> set[str]:
+def _only_labels(formula: Formula, used: Collection[str], roles: Chosen, wanted: Roles) -> set[str]:
     """The columns that are categories whatever they hold."""
     elsewhere = formula.reads(name for name in used if not labelled_column(formula, name))
     classes = roles.targets if wanted.labels == "always" else ()
     return {*roles.categorical, *classes, *set(formula.reads(used)).difference(elsewhere)}
 
 
+def _categories(formula: Formula, named: Named) -> tuple[list[Column], Named]:
+    """What needs levels. Text that is only compared gets some too, which a plot can offer.
+
+    Only a column that is a term by itself may be refused for looking like an identifier.
+    """
+    computed = [name for name in formula.factors if not labelled_column(formula, name)]
+    columns = {name: formula.inputs[name] for name in formula.reads(computed)} | formula.factors
+    sure = {name for name in columns if name in formula.codes or name not in formula.factors}
+    categories = [column for column in columns.values() if column.kind == "category"]
+    return categories, named._replace(categorical=sure.union(named.categorical))
+
+
 def _keep_levels(formula: Formula, found: Sequence[Column], codings: dict[str, Coding]) -> None:
     for column in found:
+        levels = column.levels[:FEW_LEVELS]
         if column.name in formula.factors:
             formula.factors[column.name] = ordered(column, codings.get(column.name))
+            levels = formula.factors[column.name].levels[:MOST_LEVELS]
         read = formula.inputs.get(labelled_column(formula, column.name) or column.name)
-        if read and read.kind == "category":
-            formula.inputs[read.name] = replace(read, levels=column.levels[:MOST_LEVELS])
+        if read and len(levels) > len(read.levels):
+            formula.inputs[read.name] = replace(read, levels=levels)
 
 
 def _spans(table: FormulaTable) -> dict[str, list[float]]:

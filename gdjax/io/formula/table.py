@@ -1,6 +1,7 @@
 """A table in which a formula's computed factors can be read like any other column."""
 
 import ast
+import math
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -56,12 +57,18 @@ class FormulaTable(Table):
         kinds = ("category", "date") if self.dialect.earlier.date_format else ("category",)
         written = [name for name in inputs if formula.inputs[name].kind in kinds]
         written += [labelled_column(formula, name) or name for name in as_written]
-        with closing(super().batches(read, written, nested)) as batches:
+        with closing(self.short_batches(read, written, nested)) as batches:
             for batch in batches:
-                count = -(-batch.rows // self.height)
-                for at in range(0, batch.rows, step := -(-batch.rows // count)):
-                    rows = sliced(batch, at, at + step)
-                    yield replace(rows, columns=Factors(rows, formula, inputs, self.strict))
+                yield replace(batch, columns=Factors(batch, formula, inputs, self.strict))
+
+    def short_batches(
+        self, names: Sequence[str], as_written: Collection[str], nested: bool = False
+    ) -> Generator[Batch, None, None]:
+        """Of the table's own columns, a few of which may become many."""
+        with closing(super().batches(names, as_written, nested)) as batches:
+            for batch in batches:
+                step = math.ceil(batch.rows / math.ceil(batch.rows / self.height))
+                yield from (sliced(batch, at, at + step) for at in range(0, batch.rows, step))
 
 
 def labelled_column(formula: Formula, factor: str) -> str | None:
