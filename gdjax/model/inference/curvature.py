@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from gdjax.arrays import TINY, Array, Floats, matmul, namespace
+from gdjax.arrays import Array, Floats, matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
@@ -37,6 +37,7 @@ PLENTY = 200  # curved rows for each term, which give a Hessian to a few per cen
 CAUTION = 3.0  # times its squared sampling error: a Hessian's shape within this is noise
 BINS, OCTAVES = 8, 512  # for each doubling of a residual's size, and the doublings each side of 1
 TIED = 1e-7  # of a typical residual: a row this near to a quantile lies on it
+MOST_OF_SIDE = 0.75  # of the rows on one side of a quantile, for a window to hold
 TYPICAL = 0.99  # the share of the rows that a typical residual is the mean of
 
 
@@ -68,7 +69,7 @@ class Window(NamedTuple):
     rows: float  # their effective number
     drawn: float  # the share that the fit draws to a residual of 0
     wanted: float
-    width: float | None = None  # if the residuals have given it; 0 if none will do
+    width: Any = None  # above the fit and below it, if the residuals give them; 0 if none will do
 
     @staticmethod
     def of(sums: LossSums, rank: int) -> "Window":
@@ -81,18 +82,21 @@ class Window(NamedTuple):
     def placed(self, dataset: Dataset, design: Design, beta: Precise, loss: Loss) -> "Window":
         """For a quantile, one pass over the residuals gives the width. Other losses search for it.
 
-        Rows that are tied with the fit, as they are where y is discrete, come on top of the share.
+        It holds as many rows above the fit as below, besides those that are tied with it, as they
+        are where y is discrete.
         """
         if not (loss.kinked and loss.parameter):
             return self
         if (tail := min(loss.parameter, 1 - loss.parameter)) < self.drawn:
             return self._replace(width=0.0)  # the fit passes through more rows than lie beyond it
         shares = _residual_sizes(dataset, design, beta) / self.sums.weight
-        ends, within = 2 ** (np.arange(1, len(shares) + 1) / BINS - OCTAVES), shares.cumsum()
-        typical = (shares * ends)[: np.searchsorted(within, TYPICAL) + 1].sum()
-        tied = max(self.drawn, shares[ends <= TIED * typical].sum())
-        wanted = tied + (1 - tied) * min(WIDEST, 2 * tail, _hall_sheather(tail, self.rows))
-        return self._replace(width=ends[min(np.searchsorted(within, wanted), len(ends) - 1)])
+        ends, both = 2 ** (np.arange(1, shares.shape[1] + 1) / BINS - OCTAVES), shares.sum(axis=0)
+        typical = (both * ends)[: np.searchsorted(both.cumsum(), TYPICAL) + 1].sum()
+        apart = ends > TIED * typical
+        within = (shares * apart).cumsum(axis=1)
+        each_side = within[:, -1].sum() * min(WIDEST, _hall_sheather(tail, self.rows)) / 2
+        reached = within >= np.minimum(each_side, MOST_OF_SIDE * within[:, -1:])
+        return self._replace(width=ends[(reached & apart).argmax(axis=1)])
 
     @property
     def natural(self) -> float:
@@ -107,7 +111,7 @@ class Window(NamedTuple):
     def search(self, sums_in: Callable[[float | None], Found]) -> Found:
         """`sums_in(width)` is a pass, whose result has `total` and `squares` as `_Sums` does."""
         if self.width is not None:
-            return sums_in(self.width or None)
+            return sums_in(self.width if np.any(self.width) else None)
         if self.natural >= self.wanted:
             return sums_in(None)
         return _search(sums_in, self.sums, self.wanted, self.drawn)
@@ -121,13 +125,14 @@ def _hall_sheather(q: float, rows: float) -> float:
 
 
 def _residual_sizes(dataset: Dataset, design: Design, beta: Precise) -> Floats:
-    """The weight of the rows in each bin of log |y − h|."""
+    """The weight of the rows in each bin of log |y − h|, above the fit and below it: (2, bins)."""
 
     def of_block(block: Block) -> Floats:
         block = design.weighed(block)
-        sizes = abs(block.y[:, 0] - design.values(block.X, beta, 0)[0]).clip(TINY)
-        bins = (BINS * (np.log2(sizes) + OCTAVES)).clip(0, 2 * BINS * OCTAVES - 1).astype(int)
-        return np.bincount(bins, block.weights, 2 * BINS * OCTAVES).astype(float)
+        r, count = block.y[:, 0] - design.values(block.X, beta, 0)[0], 2 * BINS * OCTAVES
+        bins = (BINS * (np.log2(abs(r)) + OCTAVES)).clip(0, count - 1).astype(int)
+        found = np.bincount(np.where(r < 0, bins + count, bins), block.weights, 2 * count)
+        return found.reshape(2, count).astype(float)
 
     return dataset.total(dataset.scan(of_block, CELLS))
 
@@ -203,13 +208,14 @@ def _in_window(minimum: Minimum, width: float | None) -> _Sums:
 
 
 def in_window(h: Array, block: Block, loss: Loss, width: Array | float | None) -> Any:
-    """Each row's weighted curvature, averaged over h ± width."""
+    """Each row's weighted curvature, averaged over h ± width. Each side may have its own."""
     if width is None:
         return differentiate(h, block, np.zeros(()), loss, True).curvatures
+    up, down = namespace(h).broadcast_to(width, (2,))
     above, below = (
-        differentiate(h + move, block, np.zeros(()), loss, False).scores for move in (width, -width)
+        differentiate(h + move, block, np.zeros(()), loss, False).scores for move in (up, -down)
     )
-    return (above - below) / (2 * width)
+    return (above - below) / (up + down)
 
 
 def _curvature_sums(
