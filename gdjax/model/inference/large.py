@@ -1,47 +1,34 @@
 """Estimating the covariance of many terms, with the rows compact and the Hessian an arrow."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gdjax.arrays import Array, Floats
-from gdjax.data.block import Block
-from gdjax.data.compact import SciPyMatrix, Sparse
-from gdjax.design.matrix import DesignMatrix, Products
-from gdjax.linalg.arrow import Arrow, ArrowFactor
+from gdjax.core import losses
+from gdjax.design.matrix import Products
+from gdjax.linalg.arrow import Arrow
 from gdjax.model.inference import curvature, sandwich
-from gdjax.model.inference.arrow import ArrowCovariance, Form, inverse_hessian
-from gdjax.solvers.evaluate import CELLS, differentiate
+from gdjax.model.inference.arrow import ArrowCovariance
+from gdjax.model.inference.covariance import marking_conservative
+from gdjax.model.inference.kinds import HAC, Kind, for_rows, lags_of, name_of
+from gdjax.model.inference.large_sandwich import Passes, Rows, Sandwich
 from gdjax.solvers.large.minimum import Landing
-from gdjax.solvers.large.passes import row_weights
-from gdjax.solvers.large.problem import SUM_ROUNDING
 from gdjax.solvers.problem import LossSums, observations
 
-Sums = TypeVar("Sums")
-
 MOST_TESTED = 512  # terms, for Wald's F with robust errors, which needs their whole matrix
-FITTED = 1e-3  # of a typical score: a row with a larger one cannot have leverage 1
-EXACT_FIT = 1e-12  # of y's mean square, for a typical score where there is no noise
 
 
-class _Rows(NamedTuple):
-    block: Block
-    matrix: DesignMatrix
-    h: Floats  # (k, b)
-    scores: Floats  # each row's weighted first derivative, (k, b)
-    curvatures: Floats  # its weight in the Hessian that leverages are judged by, (b,)
-
-
-def large_covariance(landing: Landing, kind: str) -> ArrowCovariance | None:
+def large_covariance(landing: Landing, kind: Kind) -> ArrowCovariance | None:
     """At the minimum of a cost with no penalty. None if the rows are too few to estimate it."""
     problem, design, loss = landing.problem, landing.problem.design, landing.problem.wanted.loss
     rank, sums = landing.gram.rank, landing.end.details
     count = observations(loss, design, int(problem.sums.rows), problem.weight)
     if not sandwich.can_estimate(loss, kind, count, rank):
         return None
+    kind = for_rows(kind, int(problem.sums.rows))
     judge = bread = landing.gram
     estimated_as, curved = (
         kind,
@@ -50,7 +37,7 @@ def large_covariance(landing: Landing, kind: str) -> ArrowCovariance | None:
     if loss.quadratic:
         variance = sums / (count - rank)
     elif curved:
-        judge = bread = landing.end.curvature.factor(landing.free)
+        judge = bread = _hessian(landing, kind == "classical").factor(landing.free)
         variance = np.array([sums.variance(loss, design.weight_scale, rank)])
     elif expected := _expected_hessian(landing, sums):
         bread = expected.factor(landing.free)
@@ -64,34 +51,47 @@ def large_covariance(landing: Landing, kind: str) -> ArrowCovariance | None:
     if bread.rank < rank:
         return None
 
-    robust: tuple[Form, ...] = ()
-    lost, freedom = None, count - rank
-    passes = _Passes(landing, bool(curved), judge, bread)
-    if estimated_as == "clustered":
-        robust, lost, freedom = passes.by_clusters(count)
+    found, passes = Sandwich(), Passes(landing, bool(curved), judge, bread)
+    if isinstance(estimated_as, HAC):
+        found = passes.by_neighbours(estimated_as.lags or 0)
+    elif estimated_as == "clustered":
+        found = passes.by_clusters(count)
     elif estimated_as != "classical":
-        robust, lost = passes.by_rows(estimated_as, count)
+        found = passes.by_rows(estimated_as, count)
+    robust, lost, overlap, clusters = found
     at, scales = problem.slots, np.ones(len(robust)) if robust else np.sqrt(variance)
-    return ArrowCovariance(
-        kind,
+    known = ArrowCovariance(
+        name_of(kind),
         count - rank if kind == "classical" and not loss.likelihood else math.inf,
         landing.identified[at][design.first :],
-        _wald(landing, variance, robust, lost),
-        freedom,
+        _wald(landing, variance, found),
+        min(clusters) - 1.0 if clusters else count - rank,
         design,
         bread.inverse[at],
         bread.axes[at],
         scales * design.targets.scale,
         tuple(form.take(at) for form in robust),
         lost and lost.take(at),
+        tuple(form.take(at) for form in overlap) or None,
+        clusters=clusters,
+        lags=lags_of(kind),
     )
+    return marking_conservative(known)
 
 
-def _wald(
-    landing: Landing, variance: Floats, robust: tuple[Form, ...], lost: Form | None
-) -> Floats:
+def _hessian(landing: Landing, classical: bool) -> Any:
+    """The expected one for classical errors, and for a Tweedie loss that is not convex."""
+    problem, loss = landing.problem, landing.problem.wanted.loss
+    if not (loss.dispersion and (classical or (loss.parameter or 2) > 2)):
+        return landing.end.curvature
+    found, rows = problem.passes.derivatives(landing.beta, np.zeros(()), losses.expected(loss))
+    return problem.passes.hessian(found.products, problem.weight, rows)
+
+
+def _wald(landing: Landing, variance: Floats, found: Sandwich) -> Floats:
     from scipy.sparse import eye_array
 
+    robust, lost, overlap, _ = found
     problem, beta, gram = landing.problem, landing.beta, landing.problem.gram
     slopes, f_value = landing.gram.rank - problem.design.intercept, np.full(len(variance), np.nan)
     if not problem.wanted.loss.quadratic or lost or (robust and slopes > MOST_TESTED):
@@ -103,8 +103,9 @@ def _wald(
         return np.asarray(explained / variance / slopes)
     tested = np.flatnonzero(landing.free)[int(problem.design.intercept) :]
     spanning = landing.gram.solve(turned)[tested]  # the same fit, by the free columns alone
+    rows, axes = eye_array(len(beta), format="csr")[tested], landing.gram.axes
     for j, form in enumerate(robust):
-        matrix = form.between(eye_array(len(beta), format="csr")[tested], landing.gram.axes)
+        matrix = form.between(rows, axes) - (overlap[j].between(rows, axes) if overlap else 0)
         sizes = np.sqrt(abs(matrix.diagonal())).clip(np.finfo(float).tiny)
         f_value[j] = sandwich.wald(spanning[:, j] / sizes, matrix / sizes / sizes[:, None])
     return f_value
@@ -119,13 +120,14 @@ class _Window(NamedTuple):
 def _expected_hessian(landing: Landing, sums: LossSums) -> Arrow | None:
     """For a loss such as Huber's. Few curved rows for each term say little of its shape."""
     problem, gram = landing.problem, landing.problem.gram
-    passes = _Passes(landing, False, landing.gram, landing.gram)
+    passes = Passes(landing, False, landing.gram, landing.gram)
 
-    def in_window(width: float | None, rows: _Rows) -> _Window:
+    def in_window(width: float | None, rows: Rows) -> _Window:
         found = curvature.in_window(rows.h[0], rows.block, problem.wanted.loss, width)
         return _Window(found.sum(), (found**2 / rows.curvatures).sum(), rows.matrix.sandwich(found))
 
-    window = curvature.Window.of(sums, landing.gram.rank)
+    fitted = problem.passes.dataset, problem.design, landing.beta[problem.slots]
+    window = curvature.Window.of(sums, landing.gram.rank).placed(*fitted, problem.wanted.loss)
     found = window.search(lambda width: passes.total(partial(in_window, width)))
     if not (share := curvature.curved_share(found.total, found.squares, sums.weight)):
         return None
@@ -136,151 +138,3 @@ def _expected_hessian(landing: Landing, sums: LossSums) -> Arrow | None:
     parts = ((own.diagonal, gram.diagonal), (own.side, gram.side))
     diagonal, side = (level * (kept * a + (1 - kept) * mean * b) for a, b in parts)
     return Arrow(diagonal, side, gram.border)
-
-
-class _Passes(NamedTuple):
-    landing: Landing
-    curved: bool  # whether leverages are by the loss's Hessian, or by the weights alone
-    judge: ArrowFactor  # of that matrix
-    bread: ArrowFactor  # of the Hessian
-
-    def _rows(self, block: Block) -> _Rows:
-        design, loss = self.landing.problem.design, self.landing.problem.wanted.loss
-        block = design.weighed(block)
-        matrix, weights = design.matrix(block.X), row_weights(block)
-        h = matrix.matvec(self.landing.beta)
-        if loss.quadratic:
-            return _Rows(
-                block, matrix, h, (h - design.targets.apply(block.y, False)) * weights, weights
-            )
-        _, scores, curvatures = map(
-            np.asarray, differentiate(h[0], block, np.zeros(()), loss, self.curved)
-        )
-        return _Rows(block, matrix, h, scores[None], curvatures if self.curved else weights)
-
-    def total(self, work: Callable[[_Rows], Sums]) -> Sums:
-        dataset = self.landing.problem.passes.dataset
-        return dataset.total(dataset.scan(lambda block: work(self._rows(block)), CELLS))
-
-    def arrow(self, sums: Products) -> Arrow:
-        problem = self.landing.problem
-        mean = problem.passes.hessian(sums, problem.weight, problem.passes.dataset)
-        assert isinstance(mean, Arrow)
-        return mean
-
-    @property
-    def rounding(self) -> float:
-        """Of anything whitened by the judge."""
-        hessian = self.landing.end.curvature if self.curved else self.landing.problem.gram
-        return float(SUM_ROUNDING * hessian.diagonal @ self.judge.variances)
-
-    def _sandwiched(self, root: SciPyMatrix, turned: Floats) -> Form:
-        """H⁻¹·M·H⁻¹, from M·V and a matrix whose square is M within the spine."""
-        inverse, axes = self.bread.inverse[:, None], self.bread.axes
-        sparse = root.multiply(inverse).tocsr()
-        sparse.eliminate_zeros()
-        return Form(sparse, inverse * turned + axes @ (axes.T @ turned) / 2)
-
-    def _around(self, meat: Arrow, factor: float) -> Form:
-        root = inverse_hessian(meat.diagonal * factor).sparse
-        return self._sandwiched(root, meat @ self.bread.axes * factor)
-
-    def by_rows(self, kind: str, count: float) -> tuple[tuple[Form, ...], Form | None]:
-        problem, judge, power = self.landing.problem, self.judge, sandwich.LEVERAGE_POWERS[kind]
-        design, loss, details = problem.design, problem.wanted.loss, self.landing.end.details
-        typical, whitened = 1.0, inverse_hessian(judge.inverse)
-        if loss.quadratic:
-            typical = math.sqrt(details[0] + EXACT_FIT * problem.sums.squares[0] / problem.weight)
-        elif not loss.likelihood:
-            typical = math.sqrt(details.score_squared / details.weight)
-        error = max(self.rounding, sandwich.leverage_error(self.curved))
-
-        def sums(rows: _Rows) -> list[Products]:
-            block, matrix, _, scores, curvatures = rows
-            needed = (abs(scores[0]) <= FITTED * typical * row_weights(block)) | bool(power)
-            lengths = np.zeros(len(needed))
-            if needed.any():
-                chosen = design.matrix(block.X[needed]).as_scipy()
-                lengths[needed] = whitened.along(chosen, judge.axes)
-            shares = curvatures / problem.weight
-            scores, alone = sandwich.by_leverage(
-                scores, shares, lengths, block, design, loss, power, error
-            )
-            return [matrix.sandwich(each) for each in (alone * problem.weight, *scores**2)]
-
-        alone, *meats = map(self.arrow, self.total(sums))
-        factor = (count / (count - judge.rank) if kind == "HC1" else 1) / problem.weight
-        lost = self._around(alone, 1) if alone.diagonal.any() else None
-        return tuple(self._around(meat, factor) for meat in meats), lost
-
-    def by_clusters(self, count: float) -> tuple[tuple[Form, ...], Form | None, float]:
-        from scipy.sparse import csc_array
-
-        problem, dataset = self.landing.problem, self.landing.problem.passes.dataset
-        marks = sandwich.cluster_marks(dataset)
-        totals: list[SciPyMatrix] = [0] * self.landing.beta.shape[1]
-
-        def of_block(block: Block) -> tuple[list[SciPyMatrix], tuple[Array, Products, Products]]:
-            block, matrix, _, scores, curvatures = self._rows(block)
-            groups, columns = np.asarray(block.groups), matrix.as_scipy()
-            places, shape = (groups, np.arange(len(groups) + 1)), (len(marks), len(groups))
-            sums = [csc_array((score, *places), shape).tocsr() @ columns for score in scores]
-            marked = (matrix.sandwich(curvatures * marks[groups] ** power) for power in (1, 2))
-            return sums, (np.bincount(groups, minlength=len(marks)), *marked)  # type: ignore[return-value]
-
-        def keeping_totals(found: tuple[list[SciPyMatrix], Sums]) -> Sums:
-            totals[:] = [total + own for total, own in zip(totals, found[0], strict=True)]
-            return found[1]
-
-        rows, *marked = dataset.total(map(keeping_totals, dataset.scan(of_block, CELLS)))
-        shares = dataset.gather(
-            [Sparse.of(total) for total in totals if not isinstance(total, int)]
-        )
-        clusters = int(np.count_nonzero(rows))
-        scale = (
-            math.sqrt(sandwich.cluster_correction(clusters, count, self.judge.rank))
-            / problem.weight
-        )
-        forms = []
-        for own in zip(*filter(None, shares), strict=True):
-            root: SciPyMatrix = sum(each.as_scipy(transposed=True) for each in own) * scale
-            forms.append(self._sandwiched(root, root @ (root.T @ self.bread.axes)))
-        lost, blind = self._within_one_cluster(*map(self.arrow, marked))
-        if sandwich.too_few(clusters, self.judge.rank - blind):
-            lost = inverse_hessian(self.bread.inverse)
-        return tuple(forms), lost, clusters - 1.0
-
-    def _within_one_cluster(self, once: Arrow, twice: Arrow) -> tuple[Form | None, int]:
-        """The directions that marks only scale, as in `sandwich.by_clusters`, and their number.
-
-        They are the null space of K₂ − K₁², where Kₙ is the whitened Hessian with the marks to the
-        power n. It holds the levels that lie in one cluster, and a few other directions.
-        """
-        from scipy.sparse import csr_array, hstack
-
-        inverse, axes = self.judge.inverse, self.judge.axes
-        spine, r = np.flatnonzero(inverse), axes.shape[1]
-        roots = np.sqrt(inverse[spine])[:, None]
-
-        def whitened(marked: Arrow) -> tuple[Floats, Floats, Floats]:
-            turned = marked @ axes
-            return marked.diagonal[spine] * inverse[spine], roots * turned[spine], axes.T @ turned
-
-        (mean, side, corner), (square, side_twice, corner_twice) = whitened(once), whitened(twice)
-        mixed = square - mean**2 > sandwich.ONE_CLUSTER
-        variances, side = (square - mean**2)[mixed, None], side[mixed]
-        crossed = side_twice[mixed] - mean[mixed, None] * side - side @ corner
-        # The other null vectors' parts in the spine lie in this span.
-        basis = np.linalg.qr(np.hstack([side, crossed]) / variances)[0]
-        side_in, crossed_in = basis.T @ side, basis.T @ crossed
-        top = [basis.T @ (variances * basis) - side_in @ side_in.T, crossed_in]
-        bottom = [crossed_in.T, corner_twice - side.T @ side - corner @ corner]
-        values, vectors = np.linalg.eigh(np.block([top, bottom]))
-        null = vectors[:, values < max(sandwich.ONE_CLUSTER, self.rounding)]
-        directions = axes @ null[len(null) - r :]
-        directions[spine[mixed]] += roots[mixed] * (basis @ null[: len(null) - r])
-        levels = inverse_hessian(inverse).sparse[:, spine[~mixed]]
-        blind = levels.shape[1] + null.shape[1]
-        return Form(
-            hstack([levels, csr_array(directions)], format="csr"), 0.0
-        ) if blind else None, blind

@@ -1,20 +1,22 @@
-"""The variance of J′ at the minimum, from the scores of rows or of clusters.
+"""The variance of J′ at the minimum, from the scores of rows, of neighbours or of clusters.
 
 Between two inverse Hessians it is the sandwich estimate of θ's covariance. It is blind along any
 direction that one row or cluster fits by itself, since the scores there are 0 whatever the noise.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Array, Floats, Ints, matmul, namespace
+from gdjax.arrays import EPS, Array, Floats, matmul, namespace
 from gdjax.core.losses import Loss
-from gdjax.data.block import Block
+from gdjax.data.block import Block, Source
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, combine
-from gdjax.errors import DataError
 from gdjax.linalg.double_double import Precise, rounded
+from gdjax.model.inference.dependent import Scored, by_cluster, newey_west, ways_of
+from gdjax.model.inference.kinds import HAC, Kind
 from gdjax.solvers.evaluate import differentiate
 from gdjax.solvers.gram import root_weights
 from gdjax.solvers.least_squares import residuals
@@ -31,19 +33,22 @@ class Meat(NamedTuple):
     """In the whitened coordinates that it was asked for."""
 
     variance: Floats  # (k, r, r)
-    blind: Floats  # (r, j), orthonormal directions that it says nothing about
+    blind: Floats  # (r, j), unit directions that it says nothing about
     degrees_of_freedom: float
+    overlap: Floats | None = None  # (k, r, r): what two ways of clustering count twice
+    clusters: tuple[int, ...] = ()
 
 
-def can_estimate(loss: Loss, kind: str, observations: float, rank: int) -> bool:
-    """Whether there are rows enough. A likelihood has no scale that needs any to spare."""
-    needs_spare = kind in ("HC1", "clustered") or not loss.likelihood
+def can_estimate(loss: Loss, kind: Kind, observations: float, rank: int) -> bool:
+    """Whether there are rows enough. A loss with no scale to estimate needs none to spare."""
+    needs_spare = kind in ("HC1", "clustered") or not loss.counts_rows
     return rank > 0 and (observations > rank or not needs_spare)
 
 
 def wald(z: Floats, variance: Floats) -> float:
-    """F, for the hypothesis that all of z is 0. NaN if its covariance is singular."""
-    if np.linalg.matrix_rank(variance, hermitian=True) < len(z):
+    """F, for the hypothesis that all of z is 0. NaN unless its covariance is positive."""
+    values = np.linalg.eigvalsh(variance)
+    if not len(z) or not values.min() > EPS * len(z) * values.max():
         return np.nan
     return float(z @ np.linalg.solve(variance, z) / len(z))
 
@@ -67,7 +72,7 @@ def by_leverage(
     A row's leverage is its share of the Hessian times its squared length in the inverse Hessian.
     """
     xp = namespace(scores)
-    if loss.likelihood and block.weights is not None:  # a row stands for this many, each its own
+    if loss.counts_rows and block.weights is not None:  # a row stands for this many, each its own
         copies = xp.where(block.weights > 0, block.weights * design.weight_scale, 1)
         scores, shares = scores / xp.sqrt(copies)[None], shares / xp.maximum(copies, 1)
     spare = 1 - shares * lengths
@@ -75,21 +80,18 @@ def by_leverage(
     return scores / xp.where(alone, 1, spare)[None] ** power, xp.where(alone, shares, 0)
 
 
-def cluster_marks(dataset: Dataset) -> Floats:
-    return np.random.default_rng(0).uniform(-1, 1, len(dataset.source.groups))
+def cluster_marks(source: Source) -> Callable[[Array], list[Floats]]:
+    """From rows' codes to the random mark of their cluster, for each way of clustering."""
+    count = max(len(source.groups), len(source.second_groups))
+    marks = np.random.default_rng(0).uniform(-1, 1, count)
+    return lambda codes: [marks[way] for way in ways_of(source, np.asarray(codes))]
 
 
-def cluster_correction(clusters: int, observations: float, rank: int) -> float:
-    if clusters < 2:
-        raise DataError("clustered errors need at least 2 clusters")
-    return clusters / (clusters - 1) * (observations - 1) / (observations - rank)
+def too_few(clusters: tuple[int, ...], directions: int) -> bool:
+    return max(clusters) <= directions and max(clusters) < FEW_CLUSTERS
 
 
-def too_few(clusters: int, directions: int) -> bool:
-    return clusters <= directions and clusters < FEW_CLUSTERS
-
-
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     columns: Array  # whitened, (r, b)
     scores: Array  # each row's weighted first derivative, (k, b)
     curvatures: Array  # its weight in the sum that the columns are whitened for, (b,)
@@ -103,7 +105,7 @@ def _rows(
     loss: Loss,
     curved: bool,
     slices: int,
-) -> _Rows:
+) -> Rows:
     weights = root_weights(block) ** 2
     if loss.quadratic:
         terms, residual = residuals(block, design, beta, max(slices, 1))
@@ -113,7 +115,7 @@ def _rows(
         h = rounded(combine(terms, beta, slices))[0]
         found = differentiate(h, block, np.zeros(()), loss, curved)
         scores, curvatures = found.scores[None], found.curvatures if curved else weights
-    return _Rows(rounded(combine(terms, whitener, slices)), scores, curvatures)
+    return Rows(rounded(combine(terms, whitener, slices)), scores, curvatures)
 
 
 class _RowSums(NamedTuple):
@@ -162,55 +164,87 @@ def by_rows(minimum: Minimum, whitener: Precise, curved: bool, kind: str) -> Mea
     variance = (
         np.asarray(sums.squares) / minimum.weight**2 * (count / spare if kind == "HC1" else 1)
     )
-    blind = np.zeros((len(sums.alone), 0))
-    if sums.alone.any():
-        values, vectors = np.linalg.eigh(sums.alone)
-        blind = vectors[:, values > 1 / 2]  # a projection's are 0 or 1
-    return Meat(variance, blind, spare)
+    return Meat(variance, _spanned(np.asarray(sums.alone)), spare)
 
 
-def by_clusters(minimum: Minimum, whitener: Precise, curved: bool) -> Meat:
-    """Each cluster gets a random mark, to find the directions that lie within one of them.
+def _spanned(projection: Floats) -> Floats:
+    if not projection.any():
+        return np.zeros((len(projection), 0))
+    values, vectors = np.linalg.eigh(projection)
+    return np.asarray(vectors[:, values > 1 / 2])  # a projection's are 0 or 1
 
-    Such a direction is only scaled when each row is multiplied by its mark, so it stays within
-    the span of the columns. Any other leaves a residual.
-    """
-    problem, count = minimum.problem, minimum.observations
-    dataset, design, rank = problem.dataset, problem.design, problem.whitening.rank
-    marks = cluster_marks(dataset)
 
-    def of_block(block: Block) -> tuple[Ints, Floats, Floats]:
-        block = design.weighed(block)
-        columns, scores, curvatures = _rows(
-            block,
-            design,
-            minimum.end.beta,
-            whitener,
-            problem.loss,
-            curved,
-            problem.whitening.slices,
-        )
-        groups = np.asarray(block.groups)
-        present, codes = np.unique(groups, return_inverse=True)
-        sums = [[np.bincount(codes, column * score) for column in columns] for score in scores]
-        rooted = np.asarray(columns) * np.sqrt(abs(np.asarray(curvatures)) / minimum.weight)
-        marked = rooted * marks[groups]
-        products = [matmul(rooted, rooted.T), matmul(rooted, marked.T), matmul(marked, marked.T)]
-        return present, np.array(sums), np.array(products)
+def by_dependent_rows(minimum: Minimum, whitener: Precise, curved: bool, kind: Kind) -> Meat:
+    problem, whitening = minimum.problem, minimum.problem.whitening
+    design, loss, beta = problem.design, problem.loss, minimum.end.beta
 
-    totals = np.zeros((len(design.targets.scale), rank, len(marks)))
-    seen, moments = np.zeros(len(marks), bool), np.zeros((3, rank, rank))
-    for present, sums, products in dataset.scan(of_block):
-        totals[:, :, present] += sums
-        seen[present] = True
-        moments += products
-    totals = np.sum(dataset.gather(totals), axis=0)
-    plain, crossed, marked = np.sum(dataset.gather(moments), axis=0)
-    clusters = int(np.count_nonzero(np.any(dataset.gather(seen), axis=0)))
-    correction = cluster_correction(clusters, count, rank)
+    def rows_of(block: Block) -> Rows:
+        return _rows(block, design, beta, whitener, loss, curved, whitening.slices)
 
-    values, vectors = np.linalg.eigh(marked - crossed @ np.linalg.solve(plain, crossed))
-    blind = vectors[:, values < ONE_CLUSTER]
-    if too_few(clusters, rank - blind.shape[1]):
-        blind = np.eye(rank)
-    return Meat(totals @ totals.mT / minimum.weight**2 * correction, blind, clusters - 1.0)
+    sample = Sample(problem.dataset, design, loss, minimum.weight, minimum.observations)
+    return sample.meat(rows_of, kind, whitening.rank, curved)
+
+
+class Sample(NamedTuple):
+    """Rows that may depend on each other."""
+
+    dataset: Dataset
+    design: Design
+    loss: Loss
+    weight: float  # Σw, of the scaled weights
+    observations: float
+
+    def meat(self, rows_of: Callable[[Block], Rows], kind: Kind, rank: int, curved: bool) -> Meat:
+        """For clusters, or a `HAC` whose lags are set. `rows_of` gets weighed blocks.
+
+        Where a row has a score for each of K classes they are joined, so the variance is
+        (1, K·r, K·r). `rank` counts the free coefficients.
+        """
+        if isinstance(kind, HAC):
+            return self._by_neighbours(rows_of, kind.lags or 0, rank, curved)
+        return self._by_clusters(rows_of, rank)
+
+    def _along(self, rows: Rows) -> list[Floats]:
+        scores = np.asarray(rows.scores[:, None] / self.weight * rows.columns[None])
+        return [np.concatenate(scores).T] if self.loss.per_class else [own.T for own in scores]
+
+    def _by_neighbours(
+        self, rows_of: Callable[[Block], Rows], lags: int, rank: int, curved: bool
+    ) -> Meat:
+        def score(block: Block) -> Scored:
+            columns, scores, curvatures = rows = rows_of(block := self.design.weighed(block))
+            lengths, shares = (columns * columns).sum(axis=0), curvatures / self.weight
+            error = leverage_error(curved)
+            alone = by_leverage(scores, shares, lengths, block, self.design, self.loss, 0, error)[1]
+            rooted = columns[:, alone > 0] * np.sqrt(alone[alone > 0])
+            return Scored(self._along(rows), None, matmul(rooted, rooted.T))
+
+        variances, projection = newey_west(self.dataset, score, lags)
+        return Meat(np.stack(variances), _spanned(projection), self.observations - rank)
+
+    def _by_clusters(self, rows_of: Callable[[Block], Rows], rank: int) -> Meat:
+        """Each cluster gets a random mark, to find the directions that lie within one of them.
+
+        Such a direction is only scaled when each row is multiplied by its mark, so it stays within
+        the span of the columns. Any other leaves a residual.
+        """
+        marks_of = cluster_marks(self.dataset.source)
+
+        def score(block: Block) -> Scored:
+            rows = rows_of(block := self.design.weighed(block))
+            rooted = rows.columns * np.sqrt(abs(np.asarray(rows.curvatures)) / self.weight)
+            marked = [rooted * marks for marks in marks_of(np.asarray(block.groups))]
+            products = [(matmul(rooted, each.T), matmul(each, each.T)) for each in marked]
+            return Scored(self._along(rows), block.groups, (matmul(rooted, rooted.T), products))
+
+        found, (plain, products) = by_cluster(self.dataset, score, self.observations, rank)
+        within = []
+        for crossed, marked in products:
+            values, vectors = np.linalg.eigh(marked - crossed @ np.linalg.solve(plain, crossed))
+            within.append(vectors[:, values < ONE_CLUSTER])
+        blind = np.hstack(within)
+        if too_few(found.clusters, len(plain) - blind.shape[1]):
+            blind = np.eye(len(plain))
+        variance = np.stack([matmul(rows.T, rows) for rows in found.added])
+        overlap = np.stack([matmul(r.T, r) for r in found.overlap]) if found.overlap else None
+        return Meat(variance, blind, min(found.clusters) - 1.0, overlap, found.clusters)

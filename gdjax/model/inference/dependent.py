@@ -1,0 +1,201 @@
+"""The variance of a sum of row scores, where rows depend on their neighbours or their clusters.
+
+Nothing here knows what made the scores. Each matrix of them has a row for each row of the data and
+a column for each direction, and is a NumPy array or a SciPy sparse matrix.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from gdjax.arrays import Ints
+from gdjax.data.block import Block, Source
+from gdjax.data.compact import Sparse
+from gdjax.data.dataset import Dataset
+from gdjax.errors import DataError
+from gdjax.solvers.evaluate import CELLS
+
+Matrix: TypeAlias = Any
+
+BAND_CELLS = 2**21  # of the band of weights that sparse scores meet at a time
+DENSE_LAGS = 1 / 8  # of the columns: with more lags, sparse scores fill in as they are smoothed
+FEW_GROUPS = 2**12  # totals that may wait to be merged, beyond as many as have been
+
+
+class Scored(NamedTuple):
+    """One block's rows, without those of zero weight."""
+
+    scores: Sequence[Matrix]  # one for each target
+    groups: Any  # their codes, if they are clustered
+    sums: Any  # any pytree of sums that the caller wants from the same pass
+
+
+class Clustered(NamedTuple):
+    """For each target, rows T with TᵀT the variance: those that add to it, and those that take."""
+
+    added: list[Matrix]
+    overlap: list[Matrix]  # empty with one way of clustering
+    clusters: tuple[int, ...]  # for each way
+
+
+def newey_west(
+    dataset: Dataset, score: Callable[[Block], Scored], lags: int
+) -> tuple[list[Matrix], Any]:
+    """For each target Σ (1 − |i − j| / (lags + 1))·sᵢsⱼᵀ over rows within `lags`; and the sums."""
+
+    def stretch(scored: Scored) -> list[_Stretch]:
+        return [_Stretch.of(rows, lags) for rows in scored.scores]
+
+    def join(earlier: list[_Stretch], later: list[_Stretch]) -> list[_Stretch]:
+        return [a.then(b, lags) for a, b in zip(earlier, later, strict=True)]
+
+    whole, sums = _in_order(dataset, score, stretch, join, max(CELLS, 4 * lags * dataset.width))
+    return [stretch.variance for stretch in whole], sums
+
+
+class _Stretch(NamedTuple):
+    """Consecutive rows: the variance of their sum, and the rows that neighbours can reach."""
+
+    variance: Matrix
+    head: Matrix
+    tail: Matrix
+
+    @staticmethod
+    def of(rows: Matrix, lags: int) -> "_Stretch":
+        if not isinstance(rows, np.ndarray) and lags > DENSE_LAGS * rows.shape[1]:
+            rows = rows.toarray()
+        return _Stretch(_variance(rows, lags), rows[:lags].copy(), _last(rows, lags).copy())
+
+    def then(self, later: "_Stretch", lags: int) -> "_Stretch":
+        seam = _variance(_stacked([self.tail, later.head]), lags)
+        across = seam - _variance(self.tail, lags) - _variance(later.head, lags)
+        head, tail = _stacked([self.head, later.head]), _stacked([self.tail, later.tail])
+        return _Stretch(self.variance + (later.variance + across), head[:lags], _last(tail, lags))
+
+
+def _last(rows: Matrix, count: int) -> Matrix:
+    return rows[max(0, rows.shape[0] - count) :]
+
+
+def _variance(rows: Matrix, lags: int) -> Matrix:
+    height, width = rows.shape
+    if isinstance(rows, np.ndarray):
+        # Two rows share lags + 1 − |i − j| windows of lags + 1 rows, so lags add no work.
+        totals = np.zeros((width, height + 2 * lags + 1))
+        np.cumsum(rows.T, axis=1, out=totals[:, lags + 1 : lags + 1 + height])
+        totals[:, lags + 1 + height :] = totals[:, lags + height, None]
+        windows = totals[:, lags + 1 :] - totals[:, : -lags - 1]
+        return windows @ windows.T / (lags + 1)
+    from scipy.sparse import csr_array, diags_array
+
+    variance, step = csr_array((width, width)), max(1, BAND_CELLS // (lags + 1))
+    for at in range(0, height, step):
+        own, near = rows[at : at + step], rows[at : at + step + lags]
+        offsets = np.arange(min(lags + 1, near.shape[0]))
+        weights = np.where(offsets, 1 - offsets / (lags + 1), 1 / 2)
+        band = diags_array(weights, offsets=offsets, shape=(own.shape[0], near.shape[0]))
+        variance += own.T.tocsr() @ (band.tocsr() @ near)
+    return variance + variance.T
+
+
+def ways_of(source: Source, codes: Ints) -> list[Ints]:
+    """The code in each way of clustering."""
+    second, first = np.divmod(np.asarray(codes, np.int64), len(source.groups))
+    return [first, second] if source.second_groups else [first]
+
+
+def by_cluster(
+    dataset: Dataset, score: Callable[[Block], Scored], observations: float, rank: int
+) -> tuple[Clustered, Any]:
+    """With the sums. Two ways count twice the rows that share both labels, which is their overlap.
+
+    Each set of G totals is scaled by G / (G − 1) · (n − 1) / (n − rank), as a variance.
+    """
+
+    def totals(scored: Scored) -> list[_Totals]:
+        return [_Totals(np.asarray(scored.groups, np.int64), list(scored.scores)).merged()]
+
+    def join(earlier: list[_Totals], later: list[_Totals]) -> list[_Totals]:
+        parts = earlier + later
+        waiting = sum(len(part.codes) for part in parts[1:])
+        return parts if waiting < max(FEW_GROUPS, len(parts[0].codes)) else [_Totals.of(parts)]
+
+    def corrected(found: _Totals) -> list[Matrix]:
+        if (count := len(found.codes)) < 2:
+            raise DataError("clustered errors need at least 2 clusters")
+        factor = math.sqrt(count / (count - 1) * (observations - 1) / (observations - rank))
+        return [rows * factor for rows in found.rows]
+
+    parts, sums = _in_order(dataset, score, totals, join, CELLS)
+    cells = _Totals.of(parts)
+    ways = [_Totals(codes, cells.rows).merged() for codes in ways_of(dataset.source, cells.codes)]
+    added = [_stacked(own) for own in zip(*map(corrected, ways), strict=True)]
+    overlap = corrected(cells) if len(ways) > 1 else []
+    return Clustered(added, overlap, tuple(len(way.codes) for way in ways)), sums
+
+
+class _Totals(NamedTuple):
+    """Only the codes that occur have a row, since two ways of clustering allow very many."""
+
+    codes: Ints
+    rows: list[Matrix]
+
+    @staticmethod
+    def of(parts: list["_Totals"]) -> "_Totals":
+        codes, rows = zip(*parts, strict=True)
+        return _Totals(np.concatenate(codes), list(map(_stacked, zip(*rows, strict=True)))).merged()
+
+    def merged(self) -> "_Totals":
+        from scipy.sparse import csc_array
+
+        codes, places = np.unique(self.codes, return_inverse=True)
+        entries = np.ones(len(places)), places, np.arange(len(places) + 1)
+        adder = csc_array(entries, (len(codes), len(places))).tocsr()
+        return _Totals(codes, [adder @ rows for rows in self.rows])
+
+
+def _stacked(parts: Sequence[Matrix]) -> Matrix:
+    from scipy.sparse import vstack
+
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else vstack(parts, "csr")
+
+
+def _in_order(
+    dataset: Dataset,
+    score: Callable[[Block], Scored],
+    digest: Callable[[Scored], list[Any]],
+    join: Callable[[list[Any], list[Any]], list[Any]],
+    cells: int,
+) -> tuple[list[Any], Any]:
+    """One pass: the blocks' digests joined in row order, host after host; and the sums."""
+    own: list[Any] = []
+
+    def work(block: Block) -> tuple[list[Any], Any]:
+        scored = score(block)
+        return digest(scored), scored.sums
+
+    def sums() -> Iterator[Any]:
+        for found, block_sums in dataset.scan(work, cells):
+            own[:] = join(own, found) if own else found
+            yield block_sums
+
+    total = dataset.total(sums())
+    shares = dataset.gather(jax.tree.map(_sendable, own))
+    return reduce(join, map(_received, filter(None, shares))), total
+
+
+def _sendable(part: Matrix) -> Any:
+    """SciPy's matrices cannot travel between hosts."""
+    return part if isinstance(part, np.ndarray) else Sparse.of(part)
+
+
+def _received(share: list[Any]) -> list[Any]:
+    def restore(part: Any) -> Matrix:
+        return part.as_scipy() if isinstance(part, Sparse) else part
+
+    found: list[Any] = jax.tree.map(restore, share, is_leaf=lambda part: isinstance(part, Sparse))
+    return found
