@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gdjax.core.objective import cost as cost, gradient as gradient
     from gdjax.io.file import File as File
     from gdjax.model.fit import fit as fit
+    from gdjax.model.inference.kinds import HAC as HAC, Cluster as Cluster
     from gdjax.model.result import Fit as Fit
     from gdjax.model.saved import load as load
     from gdjax.model.solve import Solution as Solution, solve as solve
@@ -34,6 +35,7 @@ _HOMES = {
     "core.descent": ("Descent", "descend"),
     "core.losses": ("Loss", "huber", "quantile", "tweedie"),
     "model.fit": ("fit",),
+    "model.inference.kinds": ("HAC", "Cluster"),
     "model.result": ("Fit",),
     "model.solve": ("Solution", "solve"),
     "selection.select": ("Selection", "select"),

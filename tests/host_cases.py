@@ -22,6 +22,7 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=(ROWS, 3)) + np.linspace(0, 3, ROWS)[:, None]
 Y = X @ [1, -2, 0.5] + rng.normal(size=ROWS)
 WEIGHTS, CLUSTERS = rng.uniform(0.5, 2, ROWS), np.arange(ROWS) // 100
+MONTHS = np.arange(ROWS) % 12
 DAYS = np.array([date.fromordinal(700_000 + cluster) for cluster in CLUSTERS])
 CITIES = np.where(np.arange(ROWS) < 5000, rng.choice(["Oslo", "Rome"], ROWS), "Bern")
 HARD = conditioned(rng, ROWS, 3, 1e10)[::30]
@@ -91,6 +92,10 @@ def cases(host, folder):
         "logistic": lambda: fit(x, y > 0, loss="logistic", cov="HC1"),
         "clustered": lambda: fit(x, y, cov=CLUSTERS[own]),
         "clustered by date": lambda: fit(x, y, cov=DAYS[own]),
+        "HAC": lambda: fit(x, y, cov=gdjax.HAC(30), weights=WEIGHTS[own]),
+        "HAC, no rows": lambda: fit(X[all_or_none], Y[all_or_none], cov=gdjax.HAC()),
+        "two ways": lambda: fit(x, y, cov=gdjax.Cluster(CLUSTERS[own], MONTHS[own])),
+        "levels, HAC": lambda: fit(shops()[own], "y", cov=gdjax.HAC(5)),
         "levels": lambda: fit(shops()[own], "y", cov="cluster"),
         "sparse": lambda: fit(words()[own], y > 0, loss="logistic", l2=0.01),
         "textbook": lambda: fit(x, y, learning_rate=0.01, steps=20, batch_size=50),

@@ -84,13 +84,16 @@ def agreed(fits):
         ("logistic", {"y": Y > 0, "loss": "logistic", "cov": "HC1"}),
         ("clustered", {"cov": CLUSTERS}),
         ("clustered by date", {"cov": CLUSTERS}),
+        ("HAC", {"cov": gdjax.HAC(30), "weights": WEIGHTS}),
+        ("HAC, no rows", {"cov": gdjax.HAC()}),
+        ("two ways", {"cov": gdjax.Cluster(CLUSTERS, np.arange(ROWS) % 12)}),
         ("textbook", {"learning_rate": 0.01, "steps": 20, "batch_size": 50}),
     ],
 )
 def test_two_hosts_give_the_fit_of_all_their_rows(results, case, options):
     fit, expected = agreed(results[case]), gdjax.fit(X, **{"y": Y} | options)
     assert fit.rows == ROWS
-    for name in ("theta", "stderr", "cost"):
+    for name in ("theta", "stderr", "cost", "durbin_watson"):
         np.testing.assert_allclose(getattr(fit, name), getattr(expected, name), rtol=1e-9)
 
 
@@ -100,6 +103,8 @@ def test_levels_and_sparse_columns_are_shared(results):
     np.testing.assert_allclose(
         [levels.theta, levels.stderr], [expected.theta, expected.stderr], 1e-8
     )
+    expected = gdjax.fit(shops(), "y", cov=gdjax.HAC(5))
+    np.testing.assert_allclose(agreed(results["levels, HAC"]).stderr, expected.stderr, 1e-8)
     expected = gdjax.fit(words(), Y > 0, loss="logistic", l2=0.01)
     np.testing.assert_allclose(words_fit.theta, expected.theta, atol=1e-8)
 

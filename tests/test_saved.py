@@ -112,6 +112,8 @@ def test_a_version_1_file_is_saved_again_as_version_2_with_nothing_lost(tmp_path
     assert (new["basis"].pop("dense_columns"), new["uncertainty"].pop("form")) == (None, "whitened")
     assert not any(new.pop("reading").values())
     assert (new.pop("observations"), new["uncertainty"].pop("blind")) == (old["rows"], None)
+    assert (new.pop("durbin_watson"), new.pop("durbin_watson_rows")) == ("nan", 0)
+    assert not any(map(new["uncertainty"].pop, ("clusters", "lags", "overlap", "conservative")))
     del old["sha256"], new["sha256"]
     assert new == old
 

@@ -18,6 +18,8 @@ from gdjax.errors import ConvergenceWarning, DataError, RankWarning, warn
 from gdjax.linalg.double_double import dot, rounded, widened
 from gdjax.model.inference.classes import class_covariance
 from gdjax.model.inference.covariance import Covariance
+from gdjax.model.inference.durbin_watson import durbin_watson
+from gdjax.model.inference.kinds import HAC, Kind
 from gdjax.model.inference.large import large_covariance
 from gdjax.model.inference.whitened import whitened_covariance
 from gdjax.model.inputs import has_target_axis, opened, outputs_of
@@ -82,7 +84,8 @@ def fit(
             `tweedie(power)`, `quantile(q)`, a JAX function loss(prediction, y) that returns one
             value for each row, or such a function with its mean, as a `Loss`.
         standardize: penalise terms scaled to unit standard deviation.
-        cov: "classical", "HC0" to "HC3", or cluster labels: an array, or a column's name.
+        cov: "classical", "HC0" to "HC3", `HAC(lags)` for a time series, or `Cluster(a)` or
+            `Cluster(a, b)`, where each is labels or a column's name. `a` alone means `Cluster(a)`.
         learning_rate: α, for θ := θ − αJ′(θ) on the user's own columns. Without it or an
             optimizer, descent is preconditioned and needs no tuning.
         steps: with a rate or optimizer, exactly this many unless `tol` is given; else the most.
@@ -114,7 +117,9 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         _warn_of_rank(estimate, source, options)
     has_errors = converged and not penalised and terms.count - 1 <= MOST_FACTORED
 
-    per_class = options.row_loss.per_class
+    per_class, model = options.row_loss.per_class, _predictor(estimate, source, options)
+    every_row = isinstance(options.cov, HAC)
+    serial, serial_rows = durbin_watson(dataset, model, estimate.counts.rows, every_row)
 
     def shaped(values: Any) -> Any:
         return values if values is None or (matrix and not per_class) else values[..., 0][()]
@@ -143,11 +148,13 @@ def fit_rows(dataset: Dataset, terms: Terms, options: Options, matrix: bool) -> 
         estimated_dispersion=math.nan
         if statistics.dispersion is None
         else float(statistics.dispersion[0]),
+        durbin_watson=shaped(serial),
+        durbin_watson_rows=serial_rows,
         l2=float(options.l2),
         l1=float(options.l1),
         standardize=bool(options.standardize),
         device=dataset.device,
-        model=_predictor(estimate, source, options),
+        model=model,
         covariance=covariance(options.covariance) if has_errors else None,
     )
 
@@ -181,7 +188,7 @@ def fit_predictor(dataset: Dataset, terms: Terms, options: Options) -> tuple[Pre
 class _Run(NamedTuple):
     estimate: Estimate
     converged: bool
-    covariance: Callable[[str], Covariance | None]  # of a kind; it may take passes
+    covariance: Callable[[Kind], Covariance | None]  # of a kind; it may take passes
 
 
 def _descend(dataset: Dataset, terms: Terms, options: Options) -> _Run:

@@ -16,7 +16,7 @@ from gdjax.design.terms import Terms, choose_terms
 from gdjax.errors import DataError
 from gdjax.io.source import open_source
 from gdjax.io.table import is_table
-from gdjax.model.inference.kinds import NAMED, groupings
+from gdjax.model.inference.kinds import explaining, groupings
 from gdjax.model.options import Options
 
 
@@ -29,16 +29,15 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
     with together(isinstance(options.device, jax.Device)) as gather, np.errstate(all="ignore"):
         devices = None if options.device is None else named(options.device)
         clusters = groupings(options.cov)
-        if options.cov is None or (clusters and isinstance(options.cov, str) and not is_table(X)):
-            known = ", ".join(map(repr, NAMED))
-            raise DataError(f"cov must be {known} or cluster labels, not {options.cov!r}")
-        source = open_source(X, y, options.roles(clusters if labels is None else (labels,)), gather)
+        with explaining(options.cov, is_table(X)):
+            roles = options.roles(clusters if labels is None else (labels,))
+            source = open_source(X, y, roles, gather)
         source = moved_to_y(source) if options.row_loss.of_residual else source
         terms = terms_of(source.columns, len(source.targets), options)
         options.start(
             terms.count, outputs_of(source, options)
         )  # refuses a wrong shape before any pass
-        if labels is None and clusters and len(source.groups) == 1:
+        if labels is None and clusters and 1 in (len(source.groups), len(source.second_groups)):
             raise DataError("clustered errors need at least 2 clusters")
         yield Dataset(source, width_of(source, terms), devices, gather), terms
 

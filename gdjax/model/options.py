@@ -15,7 +15,7 @@ from gdjax.data.block import Roles
 from gdjax.design.terms import Degree, Terms
 from gdjax.errors import DataError, suggestion
 from gdjax.io.formula.syntax import has_intercept
-from gdjax.model.inference.kinds import kind_of
+from gdjax.model.inference.kinds import Kind, kind_of
 from gdjax.solvers.plain_descent import Update
 from gdjax.solvers.problem import Specification
 
@@ -96,7 +96,7 @@ class Options:
         return self.learning_rate is not None or self.optimizer is not None
 
     @property
-    def covariance(self) -> str:
+    def covariance(self) -> Kind:
         return kind_of(self.cov)
 
     def roles(self, groups: tuple[Any, ...]) -> Roles:

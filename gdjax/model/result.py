@@ -55,6 +55,8 @@ class Fit:
     covariance: Covariance | None  # None where standard errors do not apply
     mcfadden_r2: float = math.nan  # for a classifier
     estimated_dispersion: float = math.nan  # for the gamma and Tweedie losses
+    durbin_watson: PerTarget = math.nan  # near 2 unless neighbouring residuals are correlated
+    durbin_watson_rows: int = 0  # the leading rows that it covers: all, unless there are many
     record_every: int | None = None
     path_costs: Floats | None = None  # J on all the rows at each θ of the path
 

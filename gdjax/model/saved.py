@@ -19,6 +19,7 @@ import numpy as np
 from gdjax.arrays import Array
 from gdjax.core.losses import described, restored
 from gdjax.data.block import Column, Reading
+from gdjax.data.compact import SciPyMatrix
 from gdjax.design.design import Design, Shift
 from gdjax.design.terms import shared_terms
 from gdjax.errors import DataError
@@ -110,10 +111,14 @@ def _checksum(document: Document) -> str:
 def _from_version_1(document: Document) -> Document:
     """Version 1 gave every category a reference level, and kept nothing of how a file was read."""
     columns = [column | {"reference": True} for column in document["columns"]]
-    covariance = document["uncertainty"] and document["uncertainty"] | {"blind": None}
-    covariance = covariance and covariance | {"form": "whitened"}
+    if covariance := document["uncertainty"]:
+        clusters = [covariance["f_freedom"] + 1] if covariance["kind"] == "clustered" else []
+        absent = dict.fromkeys(["blind", "overlap", "conservative", "lags"])
+        covariance = covariance | absent | {"form": "whitened", "clusters": clusters}
     basis = document["basis"] | {"dense_columns": None}
     added = {"reading": asdict(Reading()), "observations": document["rows"]}
+    unknown = np.full(np.shape(document["r2"]), "nan").tolist()
+    added |= {"durbin_watson": unknown, "durbin_watson_rows": 0}
     return document | added | {"columns": columns, "basis": basis, "uncertainty": covariance}
 
 
@@ -146,20 +151,31 @@ def _unpacked(text: Packed) -> Any:
     return np.load(io.BytesIO(raw), allow_pickle=False)
 
 
-def _write_form(form: Form) -> Document:
-    sparse = form.sparse.tocsr()
-    parts = {"data": sparse.data, "indices": sparse.indices, "indptr": sparse.indptr}
-    partner = form.partner if isinstance(form.partner, float) else _packed(form.partner)
-    return {k: _packed(v) for k, v in parts.items()} | {"shape": sparse.shape, "partner": partner}
+def _write_sparse(matrix: SciPyMatrix) -> Document:
+    rows = matrix.tocsr()
+    parts = {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
+    return {key: _packed(part) for key, part in parts.items()} | {"shape": rows.shape}
 
 
-def _read_form(saved: Document) -> Form:
+def _read_sparse(saved: Document) -> SciPyMatrix:
     from scipy.sparse import csr_array
 
     parts = tuple(_unpacked(saved[key]) for key in ("data", "indices", "indptr"))
-    sparse, partner = csr_array(parts, tuple(saved["shape"])), saved["partner"]
-    sparse.check_format()  # its indices are about to be trusted
-    return Form(sparse, _unpacked(partner) if isinstance(partner, str) else float(partner))
+    matrix = csr_array(parts, tuple(saved["shape"]))
+    matrix.check_format()  # its indices are about to be trusted
+    return matrix
+
+
+def _write_form(form: Form) -> Document:
+    partner = form.partner if isinstance(form.partner, float) else _packed(form.partner)
+    square = None if form.square is None else _write_sparse(form.square)
+    return _write_sparse(form.sparse) | {"partner": partner, "square": square}
+
+
+def _read_form(saved: Document) -> Form:
+    partner, square = saved["partner"], saved["square"]
+    partner = _unpacked(partner) if isinstance(partner, str) else float(partner)
+    return Form(_read_sparse(saved), partner, square and _read_sparse(square))
 
 
 class _Codec(NamedTuple):
@@ -171,13 +187,15 @@ class _Codec(NamedTuple):
 
 _NUMBER, _NUMBERS = _Codec(_numbers, float), _Codec(_numbers, _floats)
 _PACKED = _Codec(_packed, _unpacked)
+_FLAGS = _Codec(np.ndarray.tolist, partial(np.array, dtype=bool))
+_EACH_FORM = _Codec(lambda v: list(map(_write_form, v)), lambda v: tuple(map(_read_form, v)))
 
 # The fields that are saved under their own names. Any of them may be None.
 _FIT = {
     "targets": _Codec(list, tuple),
-    **dict.fromkeys(["theta", "r2", "log_likelihood", "deviance"], _NUMBERS),
+    **dict.fromkeys(["theta", "r2", "log_likelihood", "deviance", "durbin_watson"], _NUMBERS),
     **dict.fromkeys(["l2", "l1", "cost", "observations"], _NUMBER),
-    **dict.fromkeys(["rows", "left_out", "rank", "steps"], _Codec(int, int)),
+    **dict.fromkeys(["rows", "left_out", "rank", "steps", "durbin_watson_rows"], _Codec(int, int)),
     **dict.fromkeys(["standardize", "converged"], _Codec(bool, bool)),
     "device": _Codec(str, str),
     **dict.fromkeys(["costs", "path"], _PACKED),
@@ -187,21 +205,24 @@ _CLASSIFIER = {"mcfadden_r2": _NUMBER}  # likewise
 _DISPERSED = {"estimated_dispersion": _NUMBER}  # likewise
 _COVARIANCE = {
     "kind": _Codec(str, str),
-    "identified": _Codec(np.ndarray.tolist, partial(np.array, dtype=bool)),
+    **dict.fromkeys(["identified", "conservative"], _FLAGS),
+    "clusters": _Codec(list, lambda counts: tuple(map(int, counts))),
+    "lags": _Codec(int, int),
     "f_value": _NUMBERS,
     **dict.fromkeys(["freedom", "f_freedom"], _NUMBER),
 }
 # Each form of covariance, with its further fields.
 _FORMS: dict[str, tuple[type[Covariance], dict[str, _Codec]]] = {
-    "whitened": (WhitenedCovariance, dict.fromkeys(["axes", "frame", "roots", "blind"], _PACKED)),
+    "whitened": (
+        WhitenedCovariance,
+        dict.fromkeys(["axes", "frame", "roots", "blind", "overlap"], _PACKED),
+    ),
     "marginals": (Marginals, {"errors": _PACKED}),
     "arrow": (
         ArrowCovariance,
         {
             **dict.fromkeys(["inverse", "axes", "scales"], _PACKED),
-            "robust": _Codec(
-                lambda v: list(map(_write_form, v)), lambda v: tuple(map(_read_form, v))
-            ),
+            **dict.fromkeys(["robust", "overlap"], _EACH_FORM),
             "lost": _Codec(_write_form, _read_form),
         },
     ),

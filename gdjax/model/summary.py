@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import Floats
+from gdjax.arrays import Floats, Ints
 from gdjax.design.terms import MOST_FACTORED
 from gdjax.display import Report, Section
 from gdjax.errors import DataError
+from gdjax.model.inference.covariance import Covariance
 from gdjax.solvers.classes.descent import MOST_COVARIED
 
 if TYPE_CHECKING:
@@ -155,8 +156,15 @@ def _description(fit: "Fit") -> str:
         parts.append(f"for the probability of {fit.classes[-1]!r}")
     parts += [f"{name} = {value:g}" for name, value in (("l2", fit.l2), ("l1", fit.l1)) if value]
     if fit.covariance and fit.covariance.kind != "classical":
-        parts.append(f"{fit.covariance.kind} errors")
+        parts.append(f"{fit.covariance.kind} errors{_dependence(fit.covariance)}")
     return ", ".join(parts)
+
+
+def _dependence(known: Covariance) -> str:
+    if known.lags is not None:
+        return f" ({known.lags:,} {'lag' if known.lags == 1 else 'lags'})"
+    counts = " and ".join(f"{count:,}" for count in known.clusters)
+    return f" ({counts} clusters)" if counts else ""
 
 
 def _figures(fit: "Fit", full: bool) -> dict[str, Any]:
@@ -174,6 +182,9 @@ def _figures(fit: "Fit", full: bool) -> dict[str, Any]:
         figures |= {"log-likelihood": fit.log_likelihood, "AIC": fit.aic, "BIC": fit.bic}
         if len(fit.theta) <= MOST_CONDITIONED:
             figures["condition number"] = np.full(len(fit.targets), fit.condition_number)
+    if full and (rows := fit.durbin_watson_rows):
+        leading = f" (first {rows:,} rows)" if rows < fit.rows else ""
+        figures[f"Durbin-Watson{leading}"] = fit.durbin_watson
     return figures
 
 
@@ -188,21 +199,26 @@ def why_no_errors(fit: "Fit") -> str:
 
 
 def _notes(fit: "Fit") -> list[str]:
-    notes, known, design = [], fit.covariance, fit.model.design
+    notes, known = [], fit.covariance
     if fit.rank < len(fit.theta):
         notes.append(f"rank {fit.rank} of {len(fit.theta)}: some columns depend on others")
     if not known:
         notes.append(f"no standard errors: {why_no_errors(fit)}")
     elif len(blind := np.flatnonzero(np.isnan(known.stderr()[:, -1]) & known.identified)):
-        names = (
-            design.terms.name(at + design.first, fit.model.columns)
-            for at in blind[:MOST_NAMED].tolist()
-        )
-        more = f" and {len(blind) - MOST_NAMED} more" if len(blind) > MOST_NAMED else ""
         why = WHY_BLIND.get(known.kind, WHY_BLIND["HC"])
         if not known.curves:
             why = "on average the loss does not curve upwards, with noise of this size"
         if not known.curves and fit.model.loss.kinked:
             why = "too few rows lie beyond this quantile"
-        notes.append(f"no standard error for {', '.join(map(repr, names))}{more}: {why}")
+        notes.append(f"no standard error for {_some_names(fit, blind)}: {why}")
+    if known and known.conservative is not None and known.conservative.any():
+        names = _some_names(fit, np.flatnonzero(known.conservative))
+        notes.append(f"no positive two-way variance for {names}: the two one-way ones are summed")
     return notes
+
+
+def _some_names(fit: "Fit", rows: Ints) -> str:
+    design, columns = fit.model.design, fit.model.columns
+    names = (design.terms.name(at + design.first, columns) for at in rows[:MOST_NAMED].tolist())
+    more = f" and {len(rows) - MOST_NAMED} more" if len(rows) > MOST_NAMED else ""
+    return ", ".join(map(repr, names)) + more

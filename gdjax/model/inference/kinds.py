@@ -50,7 +50,7 @@ class Cluster:
 Kind: TypeAlias = str | HAC  # one of NAMED, or "clustered"
 
 
-def kind_of(cov: Any) -> Any:
+def kind_of(cov: Any) -> Kind:
     """It is "clustered" if `cov` holds labels or names their column."""
     if isinstance(cov, HAC):
         return cov
