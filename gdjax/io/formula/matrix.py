@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate, compress, product
 from operator import mul
 from typing import Any, NamedTuple
@@ -21,34 +22,37 @@ from gdjax.io.schema import MOST_NAMED_LEVELS
 def full_rank(terms: Sequence[tuple[str, ...]], spanning: Sequence[str]) -> list[Term]:
     """Leave out what earlier terms already span, as formulaic does.
 
-    The columns of each `spanning` factor sum to 1. formulaic decides from two rows of stand-ins.
+    The columns of each `spanning` factor sum to 1.
     """
-    import pandas as pd
-    from formulaic import Formula as Algebra
 
-    def key(term: tuple[str, ...]) -> frozenset[str]:
+    def numbers(term: tuple[str, ...]) -> frozenset[str]:
         return frozenset(term).difference(spanning)
 
-    shared = {key(term) for term in terms if len(key(term)) < len(term)}
-    asked = [term for term in terms if key(term) in shared]  # no other can repeat anything
-    answers: dict[tuple[str, ...], list[Term]] = {}
-    if asked:
-        names = {n: f"f{i}" for i, n in enumerate(dict.fromkeys(n for t in asked for n in t))}
-        rows = {
-            f: pd.Categorical(["a", "b"]) if n in spanning else [0.0, 1.0] for n, f in names.items()
-        }
-        algebra: Any = Algebra([":".join(map(names.__getitem__, t)) or "1" for t in asked])
-        structure = algebra.get_model_matrix(
-            pd.DataFrame(rows), output="numpy"
-        ).model_spec.structure
-        back = {short: name for name, short in names.items()}
-        for term, found in zip(asked, structure, strict=True):
-            answers[term] = [
-                [(back[each.factor.factor.expr], each.reduced) for each in scoped.factors]
-                for scoped in found.scoped_terms
-            ]
+    shared = {numbers(term) for term in terms if len(numbers(term)) < len(term)}
+    asked = tuple(term for term in terms if numbers(term) in shared)  # no other repeats anything
+    answers = dict(zip(asked, _reduced(asked, frozenset(spanning)) if asked else (), strict=True))
     found = (answers.get(term, [[(name, False) for name in term]]) for term in terms)
-    return [term for each in found for term in each if term]
+    return [list(term) for each in found for term in each if term]
+
+
+@lru_cache(maxsize=32)
+def _reduced(terms: tuple[tuple[str, ...], ...], spanning: frozenset[str]) -> list[list[Term]]:
+    """What formulaic makes of each term, given two rows of stand-ins for the factors."""
+    import formulaic
+    import pandas as pd
+
+    factors = list(dict.fromkeys(name for term in terms for name in term))
+    short = {name: f"f{at}" for at, name in enumerate(factors)}
+    rows = {short[n]: pd.Categorical([0, 1]) if n in spanning else [0.0, 1.0] for n in factors}
+    formula = formulaic.Formula([":".join(short[name] for name in term) or "1" for term in terms])
+    spec = formula.get_model_matrix(pd.DataFrame(rows), output="numpy").model_spec
+    return [
+        [
+            [(factors[int(each.factor.factor.expr[1:])], each.reduced) for each in scoped.factors]
+            for scoped in term.scoped_terms
+        ]
+        for term in spec.structure
+    ]
 
 
 class _Part(NamedTuple):

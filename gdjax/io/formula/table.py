@@ -32,6 +32,7 @@ class FormulaTable(Table):
     ) -> None:
         self.formula, self.strict = formula, strict
         self.height = batch_rows(USUAL_WIDTH)
+        self._whole: tuple[Batch, set[str]] | None = None  # with the columns that are as written
         super().__init__(source, earlier)
 
     def name(self, name: object) -> str:
@@ -51,7 +52,7 @@ class FormulaTable(Table):
     ) -> Generator[Batch, None, None]:
         formula, read = self.formula, self._reads(names)
         if COMPLETE not in names and formula.codes.keys().isdisjoint(names):
-            yield from super().batches(names, as_written, nested)
+            yield from self._own_batches(names, as_written, nested)
             return
         inputs = [name for name in read if name in formula.inputs]
         kinds = ("category", "date") if self.dialect.earlier.date_format else ("category",)
@@ -65,10 +66,29 @@ class FormulaTable(Table):
         self, names: Sequence[str], as_written: Collection[str], nested: bool = False
     ) -> Generator[Batch, None, None]:
         """Of the table's own columns, a few of which may become many."""
-        with closing(super().batches(names, as_written, nested)) as batches:
+        with closing(self._own_batches(names, as_written, nested)) as batches:
             for batch in batches:
                 step = math.ceil(batch.rows / math.ceil(batch.rows / self.height))
                 yield from (sliced(batch, at, at + step) for at in range(0, batch.rows, step))
+
+    def _own_batches(
+        self, names: Sequence[str], as_written: Collection[str], nested: bool
+    ) -> Generator[Batch, None, None]:
+        """A file of one batch is kept, since parsing it for each pass would take the longest."""
+        written = set(names).intersection(as_written)
+        if self._whole:
+            whole, its_written = self._whole
+            if whole.columns.keys() >= set(names) and its_written.intersection(names) == written:
+                self.check_unchanged()
+                yield replace(whole, dialect=self.dialect)
+                return
+        count = 0
+        with closing(super().batches(names, as_written, nested)) as batches:
+            for batch in batches:
+                count += 1
+                yield batch
+        if count == 1 and self.from_files:
+            self._whole = batch, written
 
 
 def labelled_column(formula: Formula, factor: str) -> str | None:
@@ -102,6 +122,7 @@ class Factors(dict[str, Any]):
     """A batch's columns. A factor is computed when it is first asked for, and so on a thread."""
 
     def __init__(self, batch: Batch, formula: Formula, inputs: Sequence[str], strict: bool) -> None:
+        self._whole: tuple[Batch, set[str]] | None = None  # with the columns that are as written
         super().__init__(batch.columns)
         self._formula, self._inputs, self._strict = formula, inputs, strict
         self.evaluator = Evaluator(batch, formula.inputs, formula.states, formula.own, {})
