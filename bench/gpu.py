@@ -3,6 +3,8 @@
 It ends within 8 minutes. `--small` takes seconds on a CPU, and its timings mean nothing.
 Each part runs in a process of its own, so that a peer that crashes, hangs or keeps the card's
 memory costs only the rest of that part.
+
+`--compile-only` needs no card, and prints the counts of bench/gpu_programs.py instead.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 SECONDS = 465
@@ -52,12 +55,29 @@ def run_all(small, path):
     return all(records and all(record.get("ok") for record in records) for records in ours)
 
 
+def print_counts():
+    if not has_plugin():
+        sys.exit("JAX's CUDA plugin is not installed: see docs/accelerators.md")
+    os.environ["JAX_PLATFORMS"] = "cpu"  # or else JAX looks for a card
+    from bench import gpu_programs
+
+    gpu_programs.main()
+
+
+def has_plugin():
+    return any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default="gpu.json", help="where to write the results")
     parser.add_argument("--small", action="store_true", help="tiny sizes, on any device")
     parser.add_argument("--part", help="only 'checks' or one ROWSxCOLUMNS:DTYPE, as lines of JSON")
+    parser.add_argument("--compile-only", action="store_true", help="counts; needs no card")
     options = parser.parse_args()
+    if options.compile_only:
+        print_counts()
+        return
     if not options.part:
         sys.exit(0 if run_all(options.small, options.json) else 1)
 

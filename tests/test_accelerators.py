@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gdjax
-from gdjax.data import dataset, devices, shards
+from gdjax.data import dataset, devices, program, shards
 from tests.oracles import conditioned, digits, exact_fit
 
 PLATFORMS = ("cuda", "tpu")
@@ -27,10 +27,12 @@ def programs():
     """Every kind of pass that a range of fits makes, as the arguments of its device program."""
     found, summed = {}, dataset.Dataset.reduce
 
-    def recording(self, work, *args, cells=dataset.BLOCK_CELLS, **static):
+    def recording(
+        self, work, *args, cells=dataset.BLOCK_CELLS, at_once=False, most_rows=None, **static
+    ):
         block = shards.send(self.first.take(slice(64)), jax.devices())
         kind = (work.__name__, bool(static.get("slices")), static.get("second"))
-        found[kind] = (dataset._bound(work, **static), block, args, 8, block.X.sharding.mesh)
+        found[kind] = (dataset._bound(work, **static), block, args)
         return summed(self, work, *args, cells=cells, **static)
 
     rng = np.random.default_rng(0)
@@ -50,9 +52,12 @@ def programs():
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_every_product_in_a_pass_states_the_highest_precision(platform):
     assert len({name for name, _, _ in programs()}) >= 8, list(programs())
-    for kind, arguments in programs().items():
+    tiling, found = program.Tiling(4, 2, fuses=platform == "cuda"), set()
+    for work, block, args in programs().values():
         with jax.enable_x64(True):
-            assert precisions(devices.sum_shards, platform, *arguments) == {"highest"}, kind
+            mesh = shards.mesh_of(block)
+            found |= precisions(program.traced, platform, work, block, args, tiling, mesh)
+    assert found == {"highest"}
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

@@ -11,7 +11,7 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import gdjax
-from gdjax.data import dataset, devices, shards
+from gdjax.data import dataset, devices, program, shards
 from gdjax.data.arrays import open_arrays
 from gdjax.data.block import Block, Roles
 from gdjax.data.hosts import alone
@@ -136,8 +136,8 @@ def test_a_vector_is_not_copied_and_a_long_pass_needs_little_memory(launched, dt
     for work, block, *rest in list(launched):
         assert (addresses(block.X), addresses(block.y)) == tuple(map(addresses, sharded))
         with jax.enable_x64(True):
-            program = SUM_SHARDS.lower(work, block, *rest).compile()
-        assert program.memory_analysis().temp_size_in_bytes < x.nbytes / 8
+            compiled = program.compiled(work, block, *rest)
+        assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 8
 
 
 def test_a_constant_column_sends_no_pass_through_the_host(fetched):
@@ -214,7 +214,9 @@ def test_ill_conditioned_rows_keep_their_digits(case, monkeypatch, launched):
 
 def test_rounding_does_not_grow_with_the_number_of_chunks():
     tenths = shards.send(Block(np.full((2**16, 1), 0.1), np.zeros(2**16)), jax.devices())
-    (total,), *_ = devices.sum_blocks(lambda b: (b.X.sum(),), [tenths], (), 1, jax.devices())
+    (total,), *_ = devices.sum_blocks(
+        lambda b: (b.X.sum(),), [(tenths, True)], (), program.Tiling(1)
+    )
     assert total == pytest.approx(0.1 * 2**16, rel=3e-16, abs=0)
 
 
@@ -297,23 +299,6 @@ def test_streaming_runs_a_few_chunks_ahead_in_few_shapes(monkeypatch, launched):
     assert len(launched) == 40
     assert {call[1].X.shape for call in launched} == {(1024, 4)}
     assert set(ahead[:-2]) == {3}
-
-
-def test_host_rows_are_sent_only_where_that_is_faster(monkeypatch):
-    def sent(rows, columns, cores=16, gpus=1):
-        return devices.worth_sending(rows, 8 * columns, columns, cores, gpus)
-
-    assert sent(10**7, 1000)
-    assert not sent(10**4, 1000)  # over before a program is compiled
-    assert not sent(10**9, 32)  # the bus is slower than the cores
-    assert sent(10**9, 32, cores=2)
-    assert sent(10**9, 32, gpus=8)
-
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    X, y, _ = problem()
-    assert gdjax.fit(X, y).device == "cpu"
-    monkeypatch.setattr(dataset, "cores", lambda: 1e-6)
-    assert gdjax.fit(X, y).device == "4 × cpu"
 
 
 class Pair(NamedTuple):

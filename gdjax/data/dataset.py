@@ -12,12 +12,13 @@ import numpy as np
 
 from gdjax.arrays import EPS, Tree
 from gdjax.data import devices as on_device
-from gdjax.data import shards
+from gdjax.data import known_answer, rates, shards
 from gdjax.data.block import Block, Source, joined
 from gdjax.data.compact import Sparse
 from gdjax.data.cores import cores, single_threaded_blas
 from gdjax.data.devices import Device
 from gdjax.data.hosts import Gather, alone
+from gdjax.data.program import Tiling
 from gdjax.data.sums import Sums, add, pairwise
 from gdjax.data.threads import in_rounds, in_threads, keep_heap
 from gdjax.errors import DataError, claim_jax
@@ -31,6 +32,7 @@ TASK_CELLS = 2**20  # enough work to hide the cost of handing it to a thread
 HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum accurately
 MOST_CELLS = 2**24  # however few rows that leaves in a block
 OUTPUT_SHARE = 4  # a block has at least this many cells for each cell of its sums
+FEW_PRODUCTS = 2**32  # in a pass, that any machine is done with before its rates could be measured
 TPU_ROUNDOFF = 2.0**-44  # a pair of float32 holds 48 bits, and its arithmetic loses a few
 
 
@@ -71,7 +73,10 @@ class Dataset:
         if self.first is None:
             return list(self.devices or [])
         chosen = self._choose(self.first, self.devices)
-        return [] if chosen and on_device.would_flush(chosen[0], self.first) else chosen
+        if chosen and on_device.would_flush(chosen[0], self.first):
+            return []
+        known_answer.check(chosen)
+        return chosen
 
     def _choose(self, first: Block, asked: Sequence[Device] | None) -> list[Device]:
         claim_jax()
@@ -83,8 +88,15 @@ class Dataset:
             return list(asked or [])
         gpus = jax.local_devices()
         row_bytes = sum(part.nbytes for part in jax.tree.leaves(first.take(slice(1))))
-        worth = on_device.worth_sending(len(first.X), row_bytes, self.width, cores(), len(gpus))
-        return gpus if worth else []
+        if len(first.X) * self.width**2 < FEW_PRODUCTS:
+            return []
+        return (
+            gpus if rates.worth_sending(len(first.X), row_bytes, self.width, cores(), gpus) else []
+        )
+
+    @cached_property
+    def _sender(self) -> on_device.Sender:
+        return on_device.Sender()
 
     @property
     def device(self) -> str:
@@ -99,9 +111,20 @@ class Dataset:
         return TPU_ROUNDOFF if any(self.gather(emulated, "roundoff")) else EPS
 
     @cached_property
+    def slow_float64(self) -> bool:
+        """Whether the products of a pass are so many, and so slow, that float32 is worth a try."""
+        many = self.rows_at_hand * self.width**2 >= FEW_PRODUCTS and self.roundoff == EPS
+        gpus = filter(on_device.is_gpu, self.placement[:1])
+        return many and any(self.gather(any(map(rates.has_slow_float64, gpus)), "slow float64"))
+
+    @property
     def exact(self) -> "Dataset":
         """The same passes, on hardware with true float64."""
-        return self if self.roundoff == EPS else replace(self, devices=[])
+        return self if self.roundoff == EPS else self._on_host
+
+    @cached_property
+    def _on_host(self) -> "Dataset":
+        return replace(self, devices=[])
 
     @cached_property
     def rows_at_hand(self) -> int:
@@ -135,26 +158,35 @@ class Dataset:
     def resized(self, width: int, output: int = 0) -> "Dataset":
         """For other work on the same rows. A pass that has been begun goes on."""
         other = replace(self, width=width, output=output)
-        kept = ("_opened", "first", "rows_at_hand")
+        kept = ("_opened", "first", "rows_at_hand", "_sender")
         vars(other).update({name: vars(self)[name] for name in kept if name in vars(self)})
         return other
 
     def reduce(
-        self, work: Callable[..., Sums], *args: Any, cells: int = BLOCK_CELLS, **static: Any
+        self,
+        work: Callable[..., Sums],
+        *args: Any,
+        cells: int = BLOCK_CELLS,
+        at_once: Any = False,
+        most_rows: Any = None,
+        **static: Any,
     ) -> Sums:
         """Σ work(block, *args, **static) over all blocks of all hosts, as NumPy arrays.
 
         `work` returns a pytree of arrays and double-doubles. It must run in NumPy and under jit,
         where `args` are traced, and must add nothing for a row of zero weight. On the host, a
-        block has about `cells` values.
+        block has about `cells` values. On an accelerator it is a tile of at most `most_rows`, and
+        `at_once` is as in `Tiling`.
         """
         bound, precise = _bound(work, **static), bool(static.get("slices"))
         height = min(self._height(cells // 2), MOST_TERMS) if precise else self._height(cells)
         if self.placement:
-            if self.placement[0].platform != "cpu":
-                height = on_device.chunk_height(self.width)
-                height = min(height, MOST_TERMS) if precise else height
-            sums = on_device.sum_blocks(bound, self._blocks(), args, height, self.placement)
+            tiling = Tiling(height)
+            if shards.is_accelerator(device := self.placement[0]):
+                most_rows = MOST_TERMS if precise else most_rows
+                tiling = on_device.tiling(device, self.width, self.output, most_rows, at_once)
+            blocks = self._sender.blocks(self._blocks, self.placement)
+            sums = on_device.sum_blocks(bound, blocks, args, tiling)
         else:
             sums = self._on_threads(
                 lambda pieces: reduce(add, (bound(piece, *args) for piece in pieces)),

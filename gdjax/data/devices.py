@@ -3,34 +3,45 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import Mesh
 
-from gdjax.arrays import Array
 from gdjax.data import shards
 from gdjax.data.block import Block
+from gdjax.data.program import MOST_TEMPORARIES, Tiling, sum_shards
 from gdjax.data.shards import Device as Device
-from gdjax.data.sums import Sums, add, each_sum
+from gdjax.data.sums import Sums
 from gdjax.errors import DataError
-from gdjax.linalg.double_double import DoubleDouble, rounded, widened
 
-CHUNK_CELLS = 2**25  # of work space on an accelerator, and of one transfer to it
+WORK_CELLS = 3 * 2**24  # in a chunk on an accelerator, so that two copies fit in 1 GiB
+CHUNK_CELLS = 2**25  # in one transfer to a device
 CHUNKS_AHEAD = 2  # sent to each device before the oldest is waited for
+LEAST_TILE = 2**12  # rows
+ROWS_PER_CELL = 32  # of a tile, for each cell of a row, so that its sums are small beside it
 LEAST_CHUNK = 2**8  # rows
 PROBED_ROWS = 64
 TINY32, TINY64 = 1e-28, 1e-290  # a column's size, below which its last digits are subnormal
-BUS_RATE = 10e9  # bytes a second to each GPU
+KEPT_SHARE = 0.75  # of the free memory of a device, that rows from the host may take
 
 
 def chunk_height(width: int) -> int:
     """The power of two whose rows of this width about fill a chunk."""
     return max(1, CHUNK_CELLS >> width.bit_length())
+
+
+def is_gpu(device: Device) -> bool:
+    return shards.is_accelerator(device) and not lacks_float64(device)
+
+
+def tiling(device: Device, width: int, output: int, most_rows: int | None, at_once: bool) -> Tiling:
+    """On an accelerator, for rows and sums of so many cells."""
+    chunk = max(1, WORK_CELLS // width)
+    wanted = min(max(LEAST_TILE, ROWS_PER_CELL * max(width, output // width)), chunk)
+    height = 2 ** (min(wanted, most_rows or wanted).bit_length() - 1)
+    return Tiling(height, chunk // height, is_gpu(device), at_once and is_gpu(device))
 
 
 def named(device: str | Device | Sequence[Device]) -> list[Device]:
@@ -65,49 +76,73 @@ def would_flush(device: Device, block: Block) -> bool:
     return False
 
 
-def worth_sending(rows: int, row_bytes: int, width: int, cores: int, devices: int) -> bool:
-    """Whether the host needs longer for a pass than the bus does, and enough to repay compiling."""
-    on_host = width * (3 + width / 60) * 1e-9 / cores  # seconds for each row
-    return on_host > row_bytes / BUS_RATE / devices and on_host * rows > 1
-
-
 @contextmanager
 def float64_on(device: Device | None = None) -> Iterator[None]:
     """The CPU is the default, because small loops on an accelerator wait on kernel launches."""
-    allowed = jax.config.jax_platforms  # type: ignore[attr-defined, unused-ignore]
-    if device is None and "cpu" in (allowed or "cpu"):
-        device = jax.local_devices(backend="cpu")[0]
-    with shards.own_settings(), jax.default_device(device):
+    with shards.own_settings(), jax.default_device(device or _host_device()):
         yield
 
 
+@cache
+def _host_device() -> Device:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out, but this work needs true float64
+        from jaxlib.xla_client import make_cpu_client
+
+        client: Any = make_cpu_client()
+        return client.local_devices()[0]
+
+
+def free_bytes(device: Device) -> int:
+    """For rows, beside a pass's own memory. It is 0 where the device does not say, as on a CPU."""
+    stats = device.memory_stats() or {}
+    free = stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0) - 2 * MOST_TEMPORARIES
+    return max(0, int(KEPT_SHARE * free))
+
+
+class Sender:
+    """Brings one source's rows to the devices. If they all fit, they stay for later passes."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Device, ...], list[Block] | None] = {}  # None if they did not fit
+
+    def blocks(
+        self, read: Callable[[], Iterable[Block]], devices: Sequence[Device]
+    ) -> Iterator[tuple[Block, bool]]:
+        """Each block on the devices, and whether its memory is the source's own."""
+        key = tuple(devices)
+        if kept := self._kept.get(key):
+            yield from ((chunk, False) for chunk in kept)
+            return
+        kept, room = None if key in self._kept else [], min(map(free_bytes, devices)) * len(devices)
+        for block in read():
+            if shards.lies_on(block, devices):
+                kept = None
+                yield block, True
+                continue
+            rows = len(devices) * chunk_height(shards.row_cells(block))
+            for chunk in (each for piece in shards.on_host(block) for each in piece.pieces(rows)):
+                sent = shards.send(_padded(chunk, len(devices)), devices)
+                room -= sum(part.nbytes for part in jax.tree.leaves(sent))
+                kept = None if kept is None or room < 0 else [*kept, sent]
+                yield sent, False
+        self._kept[key] = kept
+
+
 def sum_blocks(
-    work: Callable[..., Sums],
-    blocks: Iterable[Block],
-    args: Any,
-    height: int,
-    devices: Sequence[Device],
+    work: Callable[..., Sums], blocks: Iterable[tuple[Block, bool]], args: Any, tiling: Tiling
 ) -> Iterator[Sums]:
-    """Sums that together cover the blocks. Rows that lie elsewhere come in chunks.
+    """Sums that together cover the blocks of a `Sender`.
 
     Dispatch is asynchronous, so the devices receive the next chunk while they work on the last.
     """
-
-    def start(block: Block) -> Sums:
-        with shards.own_settings():
-            sums: Sums = sum_shards(work, block, args, height, shards.mesh_of(block))
-        return sums
-
     running: deque[Sums] = deque()
-    for block in blocks:
-        if shards.lies_on(block, devices):
-            yield jax.device_get(start(block))  # before a source can reuse the block's memory
-            continue
-        rows = len(devices) * chunk_height(shards.row_cells(block))
-        for chunk in (chunk for piece in shards.on_host(block) for chunk in piece.pieces(rows)):
-            running.append(start(shards.send(_padded(chunk, len(devices)), devices)))
-            if len(running) > CHUNKS_AHEAD:
-                yield jax.device_get(running.popleft())
+    for block, borrowed in blocks:
+        with shards.own_settings():
+            running.append(sum_shards(work, block, args, tiling, shards.mesh_of(block)))
+        while len(running) > (0 if borrowed else CHUNKS_AHEAD):  # a source may reuse its memory
+            yield jax.device_get(running.popleft())
     yield from map(jax.device_get, running)
 
 
@@ -119,50 +154,3 @@ def _padded(block: Block, devices: int) -> Block:
         return block
     block = block if block.weights is not None else block._replace(weights=np.ones(rows))
     return block.map(lambda part: np.pad(part, [(0, extra), (0, 0)][: part.ndim]))
-
-
-@partial(jax.jit, static_argnames=("work", "height", "mesh"))
-def sum_shards(work: Callable[..., Sums], block: Block, args: Any, height: int, mesh: Mesh) -> Sums:
-    """Sum on each device of a mesh from `shards`, and then across the devices."""
-
-    def of_chunk(chunk: Block, args: Any) -> Sums:
-        if mesh.shape["columns"] > 1:
-            chunk = chunk._replace(X=lax.all_gather(chunk.X, "columns", axis=1, tiled=True))
-        sums: Sums = jax.tree.map(jnp.asarray, work(shards.as_matrices(chunk), *args))
-        return sums
-
-    def across(value: Any) -> Any:
-        if not isinstance(value, DoubleDouble):
-            return lax.psum(value, "rows")
-        shares = lax.all_gather(value, "rows")  # psum would round
-        return sum((shares[i] for i in range(1, mesh.shape["rows"])), shares[0])
-
-    def on_device(shard: Block, args: Any) -> Sums:
-        return each_sum(across, _sum_chunks(partial(of_chunk, args=args), shard, height))
-
-    # Without check_vma, a gradient taken inside `work` is this device's own, not yet summed.
-    whole = jax.P()
-    specs = (shards.layout(block), whole)
-    program = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
-    sums: Sums = program(block, args)
-    return sums
-
-
-def _sum_chunks(work: Callable[..., Sums], block: Block, height: int) -> Sums:
-    """One loop over chunks of rows. Its total is a double-double, so rounding does not grow."""
-    rows = len(block.X)
-    first = rows % height or height
-    head = work(block.take(slice(first)))
-    if rows == first:
-        return head
-
-    def add_chunk(total: Sums, start: Array) -> tuple[Sums, None]:
-        chunk = block.map(lambda part: lax.dynamic_slice_in_dim(part, start, height))
-        return add(total, work(chunk)), None
-
-    totals, _ = lax.scan(add_chunk, each_sum(widened, head), jnp.arange(first, rows, height))
-    return each_sum(
-        lambda like, total: total if isinstance(like, DoubleDouble) else rounded(total),
-        head,
-        totals,
-    )

@@ -25,6 +25,7 @@ from gdjax.errors import DataError, refuse_fork
 
 AXES = ("rows", "columns")
 FETCH_CELLS = 2**23  # brought to the host at a time
+PINNED = "pinned_host"
 TRACED = (
     "gdjax cannot fit or predict inside jit, vmap or grad: use gdjax.solve or gdjax.descend there"
 )
@@ -91,8 +92,22 @@ def send(block: Block, devices: Sequence[Device]) -> Block:
     mesh = Mesh(np.array(devices)[:, None], AXES)
     shardings = layout(block).map(partial(NamedSharding, mesh))
     with own_settings():
-        sent: Block = jax.device_put(block.map(_sendable), shardings)
+        block = block.map(_sendable)
+        if pins(devices[0]):
+            pinned = shardings.map(lambda sharding: sharding.with_memory_kind(PINNED))
+            block = jax.device_put(block, pinned)
+        sent: Block = jax.device_put(block, shardings)
     return sent
+
+
+def pins(device: Device) -> bool:
+    """Whether rows go by way of page-locked memory, which a card reads while it computes."""
+    kinds = (memory.kind for memory in device.addressable_memories())
+    return is_accelerator(device) and PINNED in kinds
+
+
+def is_accelerator(device: Device) -> bool:
+    return bool(device.platform != "cpu")
 
 
 def _sendable(part: Array) -> Array:

@@ -45,21 +45,22 @@ class Shift:
     def of(centre: Floats, scale: Floats) -> "Shift":
         return Shift(centre, scale, bool(centre.any()), bool((scale != 1).any()))
 
-    def apply(self, x: Array, exact: bool, move: bool = True, by_columns: bool = False) -> Any:
+    def apply(self, x: Any, exact: bool, move: bool = True, by_columns: bool = False) -> Any:
         """(b, n) of any real type becomes (n, b) floats, or double-double if `exact` needs it."""
-        u: Any = x.T
-        centre, move = self.centre[:, None], move and self.moves
+        u: Any
+        centre, move = self.centre[None], move and self.moves
         if namespace(x, centre) is not np:
-            u = u.astype(centre.dtype)
+            u = x.astype(centre.dtype)
         else:
-            order: Any = "C" if by_columns or (move and len(u) < NARROW) else "K"
+            order: Any = "F" if by_columns or (move and x.shape[1] < NARROW) else "K"
             if move and not exact:
-                u, move = np.subtract(u, centre, dtype=np.float64, order=order), False
+                u, move = np.subtract(x, centre, dtype=np.float64, order=order), False
             else:
-                u = u.astype(np.float64, order=order, copy=not u.flags.forc)
+                u = x.astype(np.float64, order=order, copy=not x.flags.forc)
         if move:
             u = exact_sum(u, -centre) if exact else u - centre
-        return each_part(lambda part: part / self.scale[:, None], u) if self.scales else u
+        # Transposed last, so that XLA can cancel it against the caller's transpose.
+        return (each_part(lambda part: part / self.scale[None], u) if self.scales else u).T
 
     def undo(self, u: A) -> A:
         """(n, b) back to (b, n)."""

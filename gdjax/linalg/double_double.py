@@ -7,22 +7,34 @@ an add cannot change the result.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gdjax.arrays import EPS, A, Array, matmul, namespace
+from gdjax.linalg.fusion import by_rows, finished, fusing
 
 MAX_SLICES = 3
+THIN = 4  # up to this many rows or columns, a GPU takes a product term by term
+SHORT_SUM = 16  # rows; a longer double-double sum needs shared memory, and then is not fused
 MOST_TERMS = 2**15  # in one sum, for `roundoff` to hold
 
 
 def power_of_two(size: A) -> A:
     """The least power of two above each size, or 1 for a size of 0."""
-    xp = namespace(size)
-    power: A = xp.ldexp(xp.ones_like(size), xp.frexp(size)[1])
-    return power
+    power: Any
+    if namespace(size) is np:
+        power = np.ldexp(np.ones_like(size), np.frexp(size)[1])
+    else:  # from the exponent's bits, since `jnp.ldexp` may call a `pow` that rounds
+        whole = np.dtype(f"i{size.itemsize}")
+        below = (size.view(whole) & np.array(np.inf, size.dtype).view(whole)).view(size.dtype)
+        above = jnp.maximum(2 * below, np.finfo(size.dtype).tiny)
+        power = jnp.where(jnp.not_equal(size, 0) & jnp.isfinite(size), above, 1)
+    return cast(A, power)
 
 
 @jax.tree_util.register_dataclass
@@ -85,12 +97,29 @@ def each_part(move: Callable[[Any], Any], x: Precise) -> Any:
     return DoubleDouble(move(x.hi), move(x.lo)) if isinstance(x, DoubleDouble) else move(x)
 
 
-def concatenate(pieces: Sequence[Precise]) -> Any:
-    xp = namespace(*map(rounded, pieces))
+def concatenate(pieces: Sequence[Precise], axis: int = 0) -> Any:
+    join = partial(namespace(*map(rounded, pieces)).concatenate, axis=axis)
     if not any(isinstance(piece, DoubleDouble) for piece in pieces):
-        return xp.concatenate(pieces)
+        return join(pieces)
     wide = [widened(piece) for piece in pieces]
-    return DoubleDouble(xp.concatenate([x.hi for x in wide]), xp.concatenate([x.lo for x in wide]))
+    return DoubleDouble(join([x.hi for x in wide]), join([x.lo for x in wide]))
+
+
+def total_along(x: DoubleDouble, axis: int) -> DoubleDouble:
+    """Σ along an axis in JAX. XLA fuses a sum of complex numbers, but not one of pairs."""
+
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        both = DoubleDouble(a.real, a.imag) + DoubleDouble(b.real, b.imag)
+        return lax.complex(both.hi, both.lo)
+
+    def along(terms: jax.Array, axis: int) -> jax.Array:
+        return finished(lax.reduce(by_rows(terms), np.complex128(0), add, (axis,)))
+
+    terms = lax.complex(x.hi, x.lo)
+    if axis == 0 and len(terms) % SHORT_SUM == 0:
+        terms = along(terms.reshape(len(terms) // SHORT_SUM, SHORT_SUM, *terms.shape[1:]), 1)
+    total = along(terms, axis)
+    return DoubleDouble(total.real, total.imag)
 
 
 def exact_sum(a: Array, b: Array) -> DoubleDouble:
@@ -127,7 +156,10 @@ def dot(a: Precise, b: Precise, slices: int) -> Any:
     Each slice takes the next 19 bits or more off both factors, on a grid so coarse that BLAS
     multiplies and sums those slices without rounding (Ozaki's scheme).
     """
-    if not slices or not rounded(a).size or not rounded(b).size:
+    empty = not rounded(a).size or not rounded(b).size
+    if fusing() and not empty and min(len(rounded(a)), rounded(b).shape[1]) <= THIN:
+        return _term_by_term(a, b, slices > 0)
+    if not slices or empty:
         return matmul(rounded(a), rounded(b))
     xp = namespace(rounded(a), rounded(b))
     # Moving b's sizes into a puts each row's grid at its largest term.
@@ -147,6 +179,26 @@ def dot(a: Precise, b: Precise, slices: int) -> Any:
     for term in [*exact[2:], small] if slices > 1 else []:
         total = total + term
     return total
+
+
+def _term_by_term(a: Precise, b: Precise, precise: bool) -> Any:
+    """`dot` on a GPU, where a factor is thin. XLA computes the other inside such a sum.
+
+    For a matrix product it would write that factor out, and each of its slices too.
+    """
+    (height, length), width = rounded(a).shape, rounded(b).shape[1]
+    if height < width:
+        return _term_by_term(b.T, a.T, precise).T
+    a, b = (widened(a), b) if precise else (rounded(a), rounded(b))
+
+    def total(terms: Any, axis: int) -> Any:
+        return total_along(terms, axis) if precise else finished(by_rows(terms).sum(axis))
+
+    # The longer axis runs over the rows. With it first, there is no transpose to write out.
+    if height >= length:
+        return concatenate([total(a * b.T[j : j + 1], 1)[:, None] for j in range(width)], 1)
+    totals = total(concatenate([a.T * b[:, j : j + 1] for j in range(width)], 1), 0)
+    return each_part(lambda x: x.reshape(width, height).T, totals)
 
 
 def _sliced(x: Precise, axis: int, bits: int, slices: int) -> tuple[list[Array], list[Array]]:

@@ -11,6 +11,7 @@ from gdjax.data.block import Block
 from gdjax.design.design import Design, combine
 from gdjax.linalg.double_double import MAX_SLICES, Precise, concatenate, dot, rounded, widened
 from gdjax.linalg.factors import cholesky
+from gdjax.linalg.fusion import fusing
 from gdjax.solvers.coordinates import Coefficients
 from gdjax.solvers.error_bounds import ErrorBounds, Errors
 from gdjax.solvers.gram import Gram, row_squares
@@ -172,10 +173,10 @@ def residual_sums(block: Block, design: Design, beta: Precise, slices: int) -> R
     terms, residual = residuals(block, design, beta, slices)
     weighed = residual if block.weights is None else residual * block.weights[None]
     ones: Array = namespace(rounded(terms)).ones((1, len(block.X)))
-    if slices:
+    if slices and not fusing():  # the residuals are then sliced only once
         downhill = dot(concatenate([ones, terms]), weighed.T, slices)
     else:
-        downhill = concatenate([dot(ones, weighed.T, 0), dot(terms, weighed.T, 0)])
+        downhill = concatenate([dot(part, weighed.T, slices) for part in (ones, terms)])
     if block.weights is None:
         squares = row_squares(rounded(residual))
     else:

@@ -6,11 +6,11 @@ invertible factor and any fit would be correct: a sample that misleads costs onl
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.arrays import EPS, Floats
+from gdjax.arrays import EPS, Floats, namespace
 from gdjax.linalg.double_double import dot, rounded
 from gdjax.linalg.factors import cholesky
 
@@ -25,6 +25,13 @@ class Pilot(NamedTuple):
     whitener: Floats | None  # F₀, (p, p), which keeps the constant; None if it is not needed
     factor: Floats  # R₀ = F₀⁻¹
     beta: Floats  # (p, k)
+
+    @property
+    def matrix(self) -> Any:
+        """From the columns [A Y] to [AF₀, Y − Aβ]."""
+        xp, (p, k) = namespace(self.beta), self.beta.shape
+        whitener = xp.eye(p) if self.whitener is None else self.whitener
+        return xp.block([[whitener, -self.beta], [xp.zeros((k, p)), xp.eye(k)]])
 
 
 def pilot_rows(rows: int, terms: int) -> int:

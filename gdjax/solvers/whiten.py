@@ -80,6 +80,7 @@ def whiten(dataset: Dataset, gram: Gram, penalised: bool) -> Whitening:
     """
     design, accuracy = gram.design, Accuracy.of(gram)
     goal = accuracy.residual if penalised else accuracy.variance  # a penalty is solved on R alone
+    goal = math.inf if gram.rough else goal
     used = slice(design.first, None)
     noise = rank.noise_of(gram, () if penalised else dataset.source.columns)
 
