@@ -84,13 +84,14 @@ class Program:
     def kernels(self, computation="ENTRY", times=1, skipped=()):
         """A loop of unknown length counts once, and a conditional as its dearest branch.
 
-        Loops and conditionals within a `jax.named_scope` in `skipped` are left out.
+        Whatever lies within a `jax.named_scope` in `skipped` is left out.
         """
         instructions = self.computations[computation]
         for each in instructions.values():
+            if any(f"/{scope}/" in each.attributes for scope in skipped):
+                continue
             if each.opcode in ("while", "conditional", "call"):
-                if not any(f"/{scope}/" in each.attributes for scope in skipped):
-                    yield from self._within(each, times, skipped)
+                yield from self._within(each, times, skipped)
             elif each.opcode not in NO_KERNEL and not each.opcode.endswith("-done"):
                 yield Kernel(each, self._moved(each, instructions), times)
 

@@ -120,6 +120,18 @@ def logistic_fit(rows, columns, dtype):
     return counted(rows, _logistic_passes(columns, dtype, LOSS_CELLS))
 
 
+def compile_solve(rows, columns, dtype):
+    card = jax.sharding.make_single_device_sharding(h100())
+    X, y = (jax.ShapeDtypeStruct(s, dtype, sharding=card) for s in ((rows, columns), (rows,)))
+    with patch.object(jax, "default_backend", lambda: "gpu"), jax.enable_x64(dtype == "float64"):
+        return jax.jit(gdjax.solve).lower(X, y).compile()
+
+
+def solve(rows, columns, dtype):
+    """Its loops count once: one round of whitening, and one refining step on the rows."""
+    return Counts.of(compile_solve(rows, columns, dtype), ("survey_of_all", "whitened_rows"))
+
+
 PROGRAMS = {
     "least squares": least_squares,
     "with weights": weighted,
@@ -127,6 +139,7 @@ PROGRAMS = {
     "refinement": refinement,
     "loss and gradient": gradient,
     "a whole logistic fit": logistic_fit,
+    "jit(solve)": solve,
 }
 
 

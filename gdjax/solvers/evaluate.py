@@ -12,15 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Array, Floats, matmul, namespace
+from gdjax.arrays import EPS, Array, Floats, matmul, namespace
 from gdjax.core.losses import Loss
 from gdjax.core.objective import total_loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.data.devices import float64_on
 from gdjax.design.design import Design, combine
-from gdjax.linalg.double_double import Precise, rounded
-from gdjax.solvers.gram import bordered
+from gdjax.linalg.double_double import Precise, dot, rounded
+from gdjax.linalg.fusion import fusing
+from gdjax.solvers import single
+from gdjax.solvers.gram import bordered, side_by_side
 from gdjax.solvers.problem import LossSums, Problem
 
 CELLS = 2**20  # large blocks, since each costs a call into XLA
@@ -106,6 +108,8 @@ class _Sums(NamedTuple):
     gradient: Array
     hessian: Array | None = None
     sides: Array | None = None
+    probed: Array | None = None  # see `single.times`
+    left_out: Array | None = None  # the curvature below 0, if the Hessian was summed without it
 
 
 def loss_sums(
@@ -116,11 +120,17 @@ def loss_sums(
     pivot: Array,
     stretch: Array | None,
     loss: Loss,
+    probes: Array | None = None,
     *,
     second: bool,
     slices: int,
+    convex: bool = False,
 ) -> _Sums:
-    """In the design's columns or, given a whitener, in the whitened ones."""
+    """In the design's columns or, given a whitener, in the whitened ones.
+
+    Two shortcuts serve a GPU, and the caller checks both. With `probes` the Hessian is summed in
+    float32. With `convex` no curvature is expected below 0, so one copy of the columns will do.
+    """
     block = design.weighed(block)
     terms = design.expand(block.X, slices > 0)
     h = rounded(combine(terms, beta, slices))[0]
@@ -130,14 +140,26 @@ def loss_sums(
         h = y + (h - y) / stretch
     sums, scores, curvatures = differentiate(h, block, pivot, loss, second)
     columns = terms if whitener is None else rounded(combine(terms, whitener, slices))
-    found = _Sums(sums, scores.sum(), matmul(columns, scores))
+    found = _Sums(sums, scores.sum(), _along(columns, scores))
     if not second:
         return found
+    if probes is not None:
+        hessian = single.square(columns * curvatures[None], columns)
+        probed = single.times(columns, curvatures, probes)
+        return found._replace(hessian=hessian, sides=_along(columns, curvatures), probed=probed)
+    if convex and fusing():
+        both = side_by_side(columns, columns[:0], jnp.sqrt(curvatures.clip(0)))
+        square, below = matmul(both.T, both), jnp.minimum(curvatures, 0).sum()
+        return found._replace(hessian=square[1:, 1:], sides=square[1:, 0], left_out=-below)
     if namespace(curvatures) is np and (curvatures >= 0).all():
         left = right = columns * np.sqrt(curvatures)  # a symmetric product is half the work
     else:
         left, right = columns * curvatures[None], columns
-    return found._replace(hessian=matmul(left, right.T), sides=matmul(columns, curvatures))
+    return found._replace(hessian=matmul(left, right.T), sides=_along(columns, curvatures))
+
+
+def _along(columns: Array, values: Array) -> Array:
+    return dot(columns, values[:, None], 0)[:, 0] if fusing() else matmul(columns, values)
 
 
 class Evaluation(NamedTuple):
@@ -179,15 +201,39 @@ class Evaluator:
         if self.whitens_rows:
             whitener, slices = whitening.whitener, whitening.slices
             into_z = np.eye(whitening.rank + 1)[1:]
-        static = {"second": second, "slices": slices}
         stretch = None if self.stretch == 1 else np.asarray(self.stretch)
         arguments = design, beta, whitener, self.pivot, stretch, self.loss or self.problem.loss
-        found = self.dataset.exact.reduce(loss_sums, *arguments, cells=CELLS, **static)
+        dataset = self.dataset.exact
+        summed = partial(
+            dataset.reduce, loss_sums, *arguments, cells=CELLS, second=second, slices=slices
+        )
+        found = None
+        if second and whitener is None and dataset.slow_float64:
+            probes = single.probes(into_z.T)
+            rough = summed(probes, most_rows=single.TILE_ROWS)
+            found = rough if _will_do(rough, probes, into_z) else None
+        if found is None:
+            found = summed(convex=second and self.problem.loss.likelihood is not None)
         sums = LossSums(*found.of_loss)
+        if found.left_out is not None and found.left_out > EPS * abs(sums.curvature):
+            found = summed()
         gradient = into_z @ np.append(found.score, found.gradient)[:, None] / sums.weight
-        hessian = None
-        if found.hessian is not None and found.sides is not None:
-            hessian = into_z @ bordered(found.hessian, found.sides, sums.curvature) @ into_z.T
-            hessian /= sums.weight
+        hessian = into_z @ _hessian(found) @ into_z.T / sums.weight if second else None
         loss = float(sums.loss / sums.weight) * self.stretch**2
         return Evaluation(loss, gradient * self.stretch, hessian, sums, beta)
+
+
+def _hessian(found: _Sums) -> Floats:
+    assert found.hessian is not None
+    assert found.sides is not None
+    return bordered(found.hessian, found.sides, LossSums(*found.of_loss).curvature)
+
+
+def _will_do(rough: _Sums, probes: Floats, into_z: Floats) -> bool:
+    """Whether a Hessian from float32 is good enough even where it curves least."""
+    hessian = _hessian(rough)
+    if not np.isfinite(hessian).all():
+        return False
+    least = np.linalg.eigvalsh(into_z @ hessian @ into_z.T).min()
+    exact = np.asarray(rough.probed)
+    return least > 0 and single.will_do(hessian / least, exact / least, probes, into_z.T)

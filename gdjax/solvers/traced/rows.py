@@ -24,8 +24,9 @@ from gdjax.data.sums import Sums
 from gdjax.design.design import Design, Shift
 from gdjax.linalg.double_double import power_of_two
 from gdjax.solvers.problem import Specification
-from gdjax.solvers.traced.sums import sum_rows
+from gdjax.solvers.traced.sums import on_accelerator, sum_rows
 
+SURVEY_ROWS, LEAST_STRIDE = 2**16, 16
 LEAST_MEAN = 1e-50  # below it, the columns may be far larger than their mean
 SPREAD_ROUNDING = 16  # roundings of a term's size, below which its spread counts as 0
 
@@ -53,7 +54,7 @@ class Rows:
         terms, loss, fixed = wanted.terms, wanted.loss, lax.stop_gradient(block)
         n, width = block.X.shape[1], block.X.shape[1] + block.y.shape[1]
         if fixed.weights is None:
-            weight, (centre, size) = jnp.array(len(block.X), dtype), _mean_and_size(fixed, dtype)
+            weight, (centre, size) = jnp.array(len(block.X), dtype), _survey(fixed, dtype)
         else:
             weight, zeros = jnp.sum(fixed.weights, dtype=dtype), jnp.zeros(width, dtype)
             centre, size, _ = sum_rows(_deviations, fixed, width, weight, zeros, zeros + 1)
@@ -137,8 +138,23 @@ def _(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
     return loss, change
 
 
+def _survey(block: Block, dtype: DTypeLike) -> tuple[Array, Array]:
+    """A centre and a size for each column of unweighted X and y. The centre of y is its mean.
+
+    An accelerator saves a read of a long X by taking a sample, unless a column is all 0 there.
+    """
+    stride = len(block.X) // SURVEY_ROWS | 1  # odd, so not in step with alternating rows
+    if not on_accelerator() or stride < LEAST_STRIDE or jax.typeof(block.X).sharding.mesh.size > 1:
+        return _mean_and_size(block, dtype)
+    sample = lax.optimization_barrier(block.X[::stride])
+    found = _mean_and_size(block._replace(X=sample), dtype)
+    of_all = jax.named_scope("survey_of_all")(lambda: _mean_and_size(block, dtype))
+    either: tuple[Array, Array] = lax.cond(any_in_batch(~found[1].all()), of_all, lambda: found)
+    return either
+
+
 def _mean_and_size(block: Block, dtype: DTypeLike) -> tuple[Array, Array]:
-    """Of unweighted X and y. XLA reduces a whole array fastest, and copies none of it."""
+    """XLA reduces a whole array fastest, and copies none of it."""
     y_mean = jnp.mean(block.y, axis=0, dtype=dtype)
     mean = jnp.append(jnp.mean(block.X, axis=0, dtype=dtype), y_mean)
 
@@ -205,7 +221,10 @@ class _Columns(NamedTuple):
         return jnp.array(len(self.y), self.y.dtype) if self.weights is None else self.weights.sum()
 
     def predictions(self, beta: Array) -> Array:
-        h = matmul(self.terms, beta[1:]) + beta[:1]
+        if on_accelerator() and beta.shape[1] == 1:  # so XLA shifts X in the sum, and copies none
+            h = (self.terms * beta[1:].T).sum(axis=1, keepdims=True) + beta[:1]
+        else:
+            h = matmul(self.terms, beta[1:]) + beta[:1]
         return h if self.offset is None else h + self.offset[:, None]
 
     def total_loss(self, h: Array, loss: Loss) -> Array:
@@ -213,15 +232,21 @@ class _Columns(NamedTuple):
             return total_loss(h[:, 0], self.y[:, 0], self.weights, loss)
         return total_loss(h, self.y, self.weights, loss)
 
-    def beside(self, extra: Array, design: Design, whitener: Whitener | None) -> Array:
-        """[A extra], where A (b, p) is the constant and the terms, perhaps whitened."""
+    def beside(self, extra: Array, design: Design) -> Array:
+        """[A extra], where A (b, p) is the constant and the terms."""
         constant = jnp.full((len(extra), 1), design.intercept, extra.dtype)
-        columns = jnp.concatenate([constant, self.terms, extra], axis=1)
-        if whitener is None:
-            return columns
-        matrix = block_diag(whitener.matrix, jnp.eye(extra.shape[1], dtype=extra.dtype))
-        whitened: Array = lax.cond(whitener.applies, matmul, lambda a, _: a, columns, matrix)
-        return whitened
+        return jnp.concatenate([constant, self.terms, extra], axis=1)
+
+
+def _whitened(use: Callable[[Array], Array], columns: Array, whitener: Whitener | None) -> Array:
+    """`use([A extra])`, with A whitened if that applies. Outside the branch, it would be copied."""
+    if whitener is None:
+        return use(columns)
+    extra = jnp.eye(columns.shape[1] - len(whitener.matrix), dtype=columns.dtype)
+    matrix = block_diag(whitener.matrix, extra)
+    whitened = jax.named_scope("whitened_rows")(lambda columns: use(matmul(columns, matrix)))
+    used: Array = lax.cond(whitener.applies, whitened, use, columns)
+    return used
 
 
 def _loss(
@@ -244,13 +269,18 @@ def _squares(
     block: Block, new: Array | None, design: Design, whitener: Whitener | None
 ) -> tuple[QuadraticModel, Array]:
     columns = _Columns.of(block, new, design, jnp.zeros_like(design.offset), squared)
-    both, p = columns.beside(columns.y, design, whitener), design.terms.count
-    weighed = both if columns.weights is None else both * columns.weights[:, None]
-    if both.shape[1] <= 2 * p:  # the products of a few targets cost less than leaving them out
-        products = matmul(weighed.T, both)
-        value = diagonal(products)[p:].sum() / 2
-    else:
-        products, value = matmul(weighed[:, :p].T, both), columns.total_loss(0 * columns.y, squared)
+    both, p = columns.beside(columns.y, design), design.terms.count
+    weights = None if columns.weights is None else columns.weights[:, None]
+    if block.weights is None and weights is not None:  # each is 0 or 1, so one factor serves twice
+        both, weights = both * weights, None
+    few = both.shape[1] <= 2 * p  # the products of a few targets cost less than leaving them out
+
+    def product(both: Array) -> Array:
+        weighed = both if weights is None else both * weights
+        return matmul((weighed if few else weighed[:, :p]).T, both)
+
+    products = _whitened(product, both, whitener)
+    value = diagonal(products)[p:].sum() / 2 if few else columns.total_loss(0 * columns.y, squared)
     return QuadraticModel(value, -products[:p, p:], products[:p, :p]), columns.weight
 
 
@@ -264,8 +294,10 @@ def _model(
         jax.value_and_grad(partial(columns.total_loss, loss=loss)),
     )
     (value, scores), (_, curvatures) = jax.jvp(summed, (h,), (jnp.ones_like(h),))
-    both = columns.beside(scores, design, whitener)
-    products = matmul(
-        both.T, both * jnp.where(np.arange(len(beta) + 1)[None] < len(beta), curvatures, 1)
+    is_term = np.arange(len(beta) + 1)[None] < len(beta)
+    products = _whitened(
+        lambda both: matmul(both.T, both * jnp.where(is_term, curvatures, 1)),
+        columns.beside(scores, design),
+        whitener,
     )
     return QuadraticModel(value, products[:-1, -1:], products[:-1, :-1]), columns.weight

@@ -47,8 +47,12 @@ def sum_rows(work: Callable[..., Sums], rows: Block, width: int, *args: Tree) ->
     return sums
 
 
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
 def _cells() -> int:
-    return CPU_CELLS if jax.default_backend() == "cpu" else ACCELERATOR_CELLS
+    return ACCELERATOR_CELLS if on_accelerator() else CPU_CELLS
 
 
 def _height(rows: Block, width: int) -> int:
