@@ -146,7 +146,7 @@ def test_a_constant_column_sends_no_pass_through_the_host(fetched):
     with pytest.warns(gdjax.RankWarning, match="x3"):
         fit = gdjax.fit(put(X), put(y))
     np.testing.assert_allclose(fit.theta, [*least_squares(X[:, :3], y), 0], atol=1e-9)
-    assert sum(fetched) < 1000
+    assert sum(fetched) < ROWS / 20
 
 
 @pytest.mark.parametrize("unit", [np.float32(1e-39), np.float64(1e-307)])
