@@ -8,11 +8,13 @@ import pytest
 import gdjax
 from gdjax.data import dataset, devices, known_answer, program, rates, shards
 from gdjax.linalg.double_double import power_of_two
-from gdjax.solvers import gram
+from gdjax.solvers import gram, single
+from gdjax.solvers.traced import rows as traced_rows
 from tests.oracles import conditioned, digits, exact_fit
 from tests.test_devices import least_squares, problem, put
 
 ONE = jax.devices()[:1]
+FAST, SLOW = rates.CardRates(1e-10, 4e-14, 4e-14), rates.CardRates(1e-10, 8e-12, 1e-13)
 
 
 @pytest.fixture
@@ -70,6 +72,29 @@ def test_another_loss_in_tiles(on_gpu):
     y, options = y > y.mean(), {"loss": "logistic", "weights": weights}
     fit, host = gdjax.fit(put(X), put(y), **options), gdjax.fit(X, y, **options)
     np.testing.assert_allclose([fit.theta, fit.stderr], [host.theta, host.stderr], rtol=1e-8)
+
+
+def test_a_hessian_is_summed_again_if_a_shortcut_fails(on_gpu, monkeypatch):
+    X, y, _ = problem()
+    y, host = y > y.mean(), gdjax.fit(X, y > y.mean(), loss="logistic")
+    monkeypatch.setattr(rates, "of_card", lambda device: SLOW)
+    monkeypatch.setattr(dataset, "FEW_PRODUCTS", 1)
+    for worst, last_is_rough in ((1e-5, True), (1e-12, False)):
+        monkeypatch.setattr(single, "WORST_ERROR", worst)
+        fit = gdjax.fit(put(X), put(y), loss="logistic")
+        assert ("convex" not in on_gpu[-1][0].keywords) == last_is_rough
+        np.testing.assert_allclose([fit.theta, fit.stderr], [host.theta, host.stderr], rtol=1e-6)
+
+
+def test_solve_surveys_a_sample_unless_a_column_is_empty_there(monkeypatch):
+    monkeypatch.setattr(traced_rows, "on_accelerator", lambda: True)
+    monkeypatch.setattr(traced_rows, "SURVEY_ROWS", 100)
+    X, y = (part[:-3].astype(np.float32) for part in problem()[:2])
+    rare = np.column_stack([X[:, :3], 1e25 * (np.arange(len(X)) % 401 == 1)]).astype(np.float32)
+    for rows, unit in ((X, 1), (rare, np.array([1, 1, 1, 1e25]))):
+        theta = gdjax.solve(rows, y).theta * np.append(1, np.broadcast_to(unit, 4))
+        expected = least_squares(rows / np.reshape(unit, (1, -1)), y)
+        np.testing.assert_allclose(theta, expected, atol=1e-4)
 
 
 def test_chunks_shrink_until_their_temporaries_fit(on_gpu, monkeypatch):
@@ -144,9 +169,6 @@ def test_host_work_stays_on_the_cpu_when_jax_has_no_cpu_backend(monkeypatch):
     assert own.client is not jax.devices()[0].client
     X, y, _ = problem()
     np.testing.assert_allclose(gdjax.fit(X, y).theta, least_squares(X, y), rtol=1e-9)
-
-
-FAST, SLOW = rates.CardRates(1e-10, 4e-14, 4e-14), rates.CardRates(1e-10, 8e-12, 1e-13)
 
 
 def test_host_rows_are_sent_only_where_measured_rates_favour_it(monkeypatch):
