@@ -1,10 +1,12 @@
 import pickle
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import softmax
@@ -200,3 +202,45 @@ def test_a_class_that_is_separable_is_named():
 def test_bad_labels(y, options, message):
     with pytest.raises(DataError, match=message):
         fit(np.arange(50.0), y, **{"loss": "multinomial"} | options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"l2": 0.01, "degree": 2}, {"l1": 0.01, "degree": 2, "standardize": True}],
+    ids=str,
+)
+def test_solve_and_verify_agree_with_fit(options):
+    X, y, weights = made(columns=2, classes=3)
+    expected = fit(X, y, loss="multinomial", weights=weights, **options)
+    with jax.enable_x64(True):
+        found = gdjax.solve(X, y, loss="multinomial", weights=weights, **options)
+        assert found.converged
+        assert_allclose(found.predict(X), expected.predict(X), atol=1e-7)
+    assert_allclose(found.theta, expected.theta, rtol=1e-5, atol=1e-8)
+    assert expected.verify(X, y, weights=weights)
+    assert expected.verify(X, y).verdict == "wrong"
+    moved = replace(expected, theta=expected.theta * (1 + 1e-4))
+    assert moved.verify(X, y, weights=weights)["theta"].verdict == "wrong"
+
+
+def test_solve_is_differentiable_and_takes_sparse_rows():
+    X, y, _ = made(classes=3)
+    X = X / X.std(axis=0) - 3
+
+    def slope(l2, X, marks):
+        return gdjax.solve(X, marks, loss="multinomial", l2=l2).theta[1, 0]
+
+    ends = [fit(X, y, loss="multinomial", l2=l2).theta[1, 0] for l2 in (0.0999, 0.1001)]
+    with jax.enable_x64(True):
+        for rows in (X, BCOO.fromdense(X)):
+            value, change = jax.jit(jax.value_and_grad(slope))(0.1, rows, np.eye(3)[y])
+            assert_allclose([value, change], [np.mean(ends), np.diff(ends)[0] / 2e-4], rtol=1e-5)
+
+
+def test_solve_in_float32_and_on_separable_rows():
+    X, y, _ = made(150, classes=3)
+    found = gdjax.solve(np.float32(X), y, loss="multinomial")
+    assert found.converged
+    assert_allclose(found.predict(X), fit(X, y, loss="multinomial").predict(X), atol=1e-3)
+    iris = datasets.load_iris()
+    assert not gdjax.solve(np.float32(iris.data[:, 1:]), iris.target, loss="multinomial").converged

@@ -20,6 +20,7 @@ from gdjax.core.solver import CONVERGED, DIVERGED, RUNNING
 from gdjax.core.sparse import as_bcoo
 from gdjax.data.arrays import check_shapes, refuse_sparse
 from gdjax.data.block import Block, Column
+from gdjax.data.labels import as_labels, check_classes
 from gdjax.design.design import Design, combine
 from gdjax.design.terms import Degree, check_factorable
 from gdjax.errors import DataError, refuse_fork
@@ -28,6 +29,7 @@ from gdjax.model.options import Options
 from gdjax.solvers import problem
 from gdjax.solvers.plain_descent import Update
 from gdjax.solvers.traced import plain_descent
+from gdjax.solvers.traced.classes import class_minimiser
 from gdjax.solvers.traced.minimise import Minimiser, minimiser
 from gdjax.solvers.traced.rows import Rows
 from gdjax.solvers.traced.sparse import SparseRows, sparse_minimiser
@@ -113,6 +115,8 @@ def solve(
     )
     if l2 is None or l1 is None:
         raise DataError("l2 and l1 must be numbers, not None")
+    if options.row_loss.per_class:
+        y = _by_class(y, offset)
     given = {"X": X, "y": y, "weights": weights, "theta0": theta0}
     *parts, start = (None if a is None else _numbers(a, name) for name, a in given.items())
     check_shapes(block := Block._make([*parts, None, None]))
@@ -121,7 +125,7 @@ def solve(
     n, k = (int(np.prod(part.shape[1:])) for part in (block.X, block.y))
     if not (len(block.y) and k):
         raise DataError(f"there are no rows or no targets: y has shape {block.y.shape}")
-    terms = terms_of((Column("x", count=n),), k, options)
+    terms = terms_of((Column("x", count=n),), 1 if options.row_loss.per_class else k, options)
     if isinstance(block.X, jax.Array):
         check_factorable(terms)
     elif set(terms.degrees) - {1}:
@@ -162,6 +166,21 @@ def _numbers(values: Any, name: str) -> Any:
     if jnp.iscomplexobj(array):
         raise DataError(f"{name} must hold real numbers, not {array.dtype}")
     return array
+
+
+def _by_class(y: Any, offset: ArrayLike | None) -> Any:
+    """With a column for each class, in the sorted order of the labels."""
+    if offset is not None:
+        raise DataError("the multinomial loss takes no offset, which would move all classes alike")
+    if np.shape(y)[1:] > (1,):
+        return y
+    if isinstance(y, jax.core.Tracer):
+        raise DataError(
+            "traced labels do not show how many classes there are: pass jax.nn.one_hot(y, classes)"
+        )
+    classes, codes = np.unique(as_labels(y, "y"), return_inverse=True)
+    check_classes(classes.tolist(), "always", len(codes), "y")
+    return codes[:, None] == np.arange(len(classes))
 
 
 def _offsets(offset: ArrayLike, rows: int) -> Array:
@@ -225,6 +244,8 @@ def _minimiser(
     rows: Rows | SparseRows, penalty: Penalty, start: Array | None, steps: int | None, tol: Any
 ) -> Minimiser:
     beta0 = None if start is None else rows.design.beta(rows.design.tau_of(start))
+    if rows.loss.per_class:
+        return class_minimiser(rows, penalty, beta0, steps, tol)
     if isinstance(rows, SparseRows):
         return sparse_minimiser(rows, penalty, beta0, steps, tol)
     return minimiser(rows, penalty, beta0, steps, tol)
@@ -235,6 +256,8 @@ def _preconditioned(
 ) -> _End:
     found = _minimiser(rows, penalty, start, update.steps, update.tol)
     tau, beta = found.at(found.status == CONVERGED)
+    if rows.loss.per_class and not penalty.applies:  # the first class is the reference
+        tau = tau - tau[:, :1]
     return _End(tau, beta, rows.known_loss(beta, found.mean_loss), found.steps, found.status)
 
 

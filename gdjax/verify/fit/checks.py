@@ -27,6 +27,7 @@ from gdjax.solvers.least_squares import LeastSquares, least_squares
 from gdjax.solvers.problem import CONVERGED, Problem, Specification
 from gdjax.verify.audit import Audit, Check, Reference
 from gdjax.verify.fit.balance import balance
+from gdjax.verify.fit.classes import class_checks
 from gdjax.verify.fit.minimum import minimum
 from gdjax.verify.fit.oracle import Evaluation, Oracle, sparse_survey, stays_sparse, total
 from gdjax.verify.gradient.check import check_gradient
@@ -67,6 +68,9 @@ def audit(fit: Fit, dataset: Dataset) -> Audit:
     )
     if not np.isfinite(fit.theta).all():
         return Audit("the fit", (Check("theta", "", "wrong", note="it is not finite"),))
+    if fit.model.loss.per_class:
+        (*checks, of_theta), rows = class_checks(oracle)
+        return _concluded(fit, dataset, [*checks, _unless_short(fit, of_theta)], rows)
     theta = oracle.scaled(fit.theta)
     here = oracle.at(theta, minimise=True)
     away = oracle.at(theta + _nudge(oracle), minimise=False)
@@ -89,14 +93,17 @@ def audit(fit: Fit, dataset: Dataset) -> Audit:
         predictions,
         _unless_short(fit, balance(here) if fit.model.loss.kinked else _theta(here, strict)),
     ]
+    return _concluded(fit, dataset, checks, here.rows)
 
+
+def _concluded(fit: Fit, dataset: Dataset, checks: list[Check], rows: int) -> Audit:
     notes = []
-    if here.rows != fit.rows:
-        note = f"the fit used {fit.rows:,} rows, but {here.rows:,} were given"
+    if rows != fit.rows:
+        note = f"the fit used {fit.rows:,} rows, but {rows:,} were given"
         checks.append(Check("rows", "count", "wrong", note=note))
     if any(check.verdict == "wrong" for check in checks if check.name in ("cost", "rows")):
         notes.append("Are these the rows, targets and weights that the fit was made from?")
-    return Audit(f"the fit, on {here.rows:,} rows on {dataset.device}", tuple(checks), tuple(notes))
+    return Audit(f"the fit, on {rows:,} rows on {dataset.device}", tuple(checks), tuple(notes))
 
 
 def _nudge(oracle: Oracle) -> Floats:
