@@ -109,7 +109,7 @@ class ClassObjective:
 
     def times(self, curvature: Curvature, move: Floats) -> Floats:
         if self.sample is self.dataset:
-            return self._at(curvature.z) @ move
+            return np.asarray(self._at(curvature.z) @ move)
         length = float(np.linalg.norm(move)) or 1.0  # so that float32 can hold it
         change, rows = self.beta(move / length), self.dataset
         both = np.hstack([self.beta(curvature.z), change]).astype(self.coordinates.dtype)

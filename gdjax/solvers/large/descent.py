@@ -157,8 +157,8 @@ class LargeDescent:
         if self.problem.design.intercept:
             sample = survey_sample(self.problem.passes.dataset)
             offsets = np.zeros(1)
-            if sample.offset is not None and np.isfinite(sample.offset).any():
-                offsets = np.asarray(sample.offset[np.isfinite(sample.offset)], float)
+            given = np.asarray([] if sample.offset is None else sample.offset, float)
+            offsets = given[np.isfinite(given)] if np.isfinite(given).any() else offsets
             levels = means.levels(mean, np.zeros(1))
             with float64_on():
                 costs = np.asarray(self.problem.wanted.loss(levels, np.full(3, mean)))  # type: ignore[arg-type]

@@ -128,7 +128,7 @@ def class_minimiser(
             v = jnp.where(moving, centred(v), 0)
             return rows.mean_loss(to_beta(v)) + penalty.value(to_tau(v))
 
-        return jax.grad(whole)(v) + v - jnp.where(moving, centred(v), 0)
+        return jnp.asarray(jax.grad(whole)(v) + v - jnp.where(moving, centred(v), 0))
 
     def inverse_hessian(b: Array) -> Array:
         own = jnp.where(moving, centred(b), 0)
@@ -140,7 +140,7 @@ def class_minimiser(
         return levelled(to_tau(v)), to_beta(v)
 
     def levelled(tau: Array) -> Array:
-        return tau.at[0].add(-tau[0].mean())
+        return jnp.asarray(tau.at[0].add(-tau[0].mean()))
 
     def goal() -> Goal:
         theta = design.theta(levelled(to_tau(end.beta)))

@@ -69,7 +69,10 @@ def class_checks(oracle: Oracle) -> tuple[list[Check], int]:
 
 def _by_hand(h: Floats, y: Floats) -> tuple[Floats, Floats, Floats]:
     """The probabilities, y with a column for each class, and each row's loss."""
-    marks, logs = 1.0 * (y == np.arange(h.shape[1])), h - np.logaddexp.reduce(h, axis=1)[:, None]
+    marks, logs = (
+        1.0 * (y == np.arange(h.shape[1])),
+        h - np.logaddexp.reduce(h, axis=1, keepdims=True),
+    )
     return np.exp(logs), marks, -(marks * logs).sum(axis=1)
 
 
