@@ -23,6 +23,7 @@ from gdjax.cli.arguments import FIT_PLOTS
 
 GDJAX = [sys.executable, "-m", "gdjax"]
 ROWS = "rows.csv --target y"
+OF_NUMBERS = [kind for kind in FIT_PLOTS if kind != "calibration"]
 
 
 @pytest.fixture(autouse=True)
@@ -214,7 +215,7 @@ def test_a_bad_output_is_found_before_the_fit(cli, monkeypatch, words, message):
 @pytest.mark.parametrize(
     "words",
     [
-        *(f"fit --weights k --learning-rate 0.3 --plot-kind {kind}" for kind in FIT_PLOTS),
+        *(f"fit --weights k --learning-rate 0.3 --plot-kind {kind}" for kind in OF_NUMBERS),
         "sweep --learning-rates 0.1,3 --steps 20",
         "select --degrees 1-3",
     ],

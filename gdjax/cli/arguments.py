@@ -9,15 +9,18 @@ from typing import Any, NoReturn
 from gdjax import __version__
 from gdjax.errors import suggestion
 
-FIT_PLOTS = ("fit", "costs", "residuals", "parabola", "contour", "bowl")
+FIT_PLOTS = ("fit", "costs", "residuals", "calibration", "parabola", "contour", "bowl")
 # The plots that each task can draw, with the default first.
 PLOTS = {
     "fit": FIT_PLOTS,
     "sweep": ("rates", "epochs", "validation"),
     "widths": ("widths",),
-    "select": ("degrees", *FIT_PLOTS),
+    "select": ("degrees", "path", *FIT_PLOTS),
     "landscape": ("landscape",),
 }
+LOSSES = (
+    "squared (default), huber, logistic, multinomial, poisson, gamma, tweedie:POWER or quantile:Q"
+)
 
 
 class UsageError(Exception):
@@ -63,6 +66,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         _outputs(each, task)
         _hosts(each)
     _predict(command("predict", "predict.predict", "apply a saved model to files, writing CSV"))
+    _score(command("score", "score.score", "measure a saved model on held-out files"))
     verify = command("verify", "files.verify", "check a fit or, with no file, every device")
     _model(verify, "verify")
     add = command("run", "run.run", "run the experiments of a config").add_argument
@@ -79,22 +83,26 @@ def _model(parser: ArgumentParser, task: str) -> None:
 
     add: Any = parser.add_argument_group("model").add_argument
     add("--target", metavar="NAME", action="append", help="the column or columns to predict")
+    add("--formula", metavar="TEXT", help="the target and terms, such as 'np.log(y) ~ x * group'")
     add("--features", metavar="A,B", action="append", help="input columns (default: all others)")
     add("--categorical", metavar="A,B", action="append", help="numbers to treat as categories")
     add("--weights", metavar="NAME", help="the column of row weights")
+    add("--offset", metavar="NAME", help="the column that is added to each prediction")
     if task == "select":
         add("--degrees", metavar="LIST", action="append", help="such as 1-8, 1,3,5 or hour=1-4")
         add("--l2", metavar="LIST", type=numbers, help="ridge penalties to compare")
+        add("--l1", metavar="LIST", type=path, help="lasso penalties to compare, or auto")
         add("--folds", metavar="FOLDS", help="a count, a column of labels, or forward (default: 5)")
     else:
         add("--degree", metavar="D", action="append", help="such as 3, or hour=3 for one column")
         add("--l2", metavar="SIZE", type=float, help="ridge penalty")
-    add("--l1", metavar="SIZE", type=float, help="lasso penalty")
+        add("--l1", metavar="SIZE", type=float, help="lasso penalty")
     add("--standardize", action="store_true", help="penalise terms scaled to unit spread")
     add("--no-intercept", dest="intercept", action="store_false", help="fit through the origin")
-    add("--loss", metavar="NAME", help="squared (default), huber, logistic or poisson")
+    add("--loss", metavar="NAME", help=LOSSES)
     add("--delta", metavar="SIZE", type=float, help="where huber turns linear (default: 1)")
-    add("--cov", metavar="KIND", help="classical (default), HC0 to HC3, or a column of clusters")
+    add("--cov", metavar="KIND", help="classical (default), HC0 to HC3, HAC, or clusters: A or A,B")
+    add("--lags", metavar="N", type=int, help="for HAC (default: by the number of rows)")
 
     add = parser.add_argument_group("descent").add_argument
     if task == "sweep":
@@ -136,6 +144,8 @@ def _outputs(parser: ArgumentParser, task: str) -> None:
     add("--plot", metavar="PNG", help="write a plot; .svg and .pdf work too")
     kinds = f"{', '.join(PLOTS[task])} (default: {PLOTS[task][0]})"
     add("--plot-kind", metavar="KIND", choices=PLOTS[task], help=kinds)
+    if task != "sweep":
+        add("--plot-x", metavar="NAME", help="draw the fit along this input")
 
 
 def _hosts(parser: ArgumentParser) -> None:
@@ -145,11 +155,25 @@ def _hosts(parser: ArgumentParser) -> None:
     add("--process-id", metavar="N", type=int, help="this one, from 0")
 
 
-def _predict(parser: ArgumentParser) -> None:
+def _saved(parser: ArgumentParser) -> Any:
     parser.usage = "%(prog)s MODEL FILE... [options]"
     add: Any = parser.add_argument
     add("model", metavar="MODEL", help="written by --save or Fit.save")
     add("files", metavar="FILE", nargs="+", help="path or glob")
+    add("--offset", metavar="NAME", type=offset, help="its column (default: the fit's), or 0")
+    return add
+
+
+def _score(parser: ArgumentParser) -> None:
+    add = _saved(parser)
+    add("--target", metavar="NAME", action="append", help="the true values (default: the fit's)")
+    add("--weights", metavar="NAME", help="the column of row weights")
+    add("--json", action="store_true", help="print one JSON object")
+    _reading(parser)
+
+
+def _predict(parser: ArgumentParser) -> None:
+    add = _saved(parser)
     add("--output", metavar="FILE", help=".csv, .tsv or .parquet (default: standard output)")
     add("--keep", metavar="A,B", action="append", help="input columns to copy into the output")
     add("--interval", choices=("mean", "prediction"), help="add its lower and upper ends")
@@ -163,6 +187,14 @@ def numbers(text: str) -> list[float]:
         return [float(each) for each in text.split(",")]
     except ValueError:
         raise ArgumentTypeError(f"{text!r} is not numbers separated by commas") from None
+
+
+def path(text: str) -> str | float | list[float]:
+    return text if text == "auto" else numbers(text) if "," in text else numbers(text)[0]
+
+
+def offset(text: str) -> str | float:
+    return 0.0 if text == "0" else text
 
 
 def batch_sizes(text: str) -> list[int | None]:

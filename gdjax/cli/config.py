@@ -35,10 +35,11 @@ class _Table(Struct, forbid_unknown_fields=True):
 
 class Data(_Table):
     file: str | list[str]
-    target: Columns
+    target: Columns | None = None  # a formula names its own
     features: Columns | None = None
     categorical: Columns | None = None
     weights: str | int | None = None
+    offset: str | None = None
     separator: str | None = None
     decimal: str | None = None
     header: bool | None = None
@@ -99,6 +100,7 @@ class Landscape(_Table):
 
 
 class Model(_Table):
+    formula: str | None = None
     degree: Degree = 1
     intercept: bool = True
     loss: str = "squared"
@@ -106,7 +108,8 @@ class Model(_Table):
     l2: float = 0.0
     l1: float = 0.0
     standardize: bool = False
-    cov: str = "classical"
+    cov: str | list[str] = "classical"
+    lags: int | None = None
 
 
 class Rule(_Table):
@@ -143,6 +146,7 @@ class Widths(_Table):
 class Select(_Table):
     degrees: list[Degree] | None = None
     l2: Numbers | None = None
+    l1: Numbers | Literal["auto"] | None = None
     folds: int | str = 5
 
 
@@ -160,6 +164,7 @@ class Experiment(_Table):
     seed: Annotated[int, Meta(ge=0)] = 0
     device: str | None = None
     plots: list[str] | None = None
+    plot_x: str | None = None
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.data, self.points, self.generator, self.landscape))) != 1:
@@ -181,11 +186,16 @@ class Experiment(_Table):
                 "select sets model.degree",
             ),
             (self.select and self.select.l2 and self.model.l2, "select sets model.l2"),
+            (self.select and self.select.l1 and self.model.l1, "select sets model.l1"),
+            (self.model.formula and not self.data, "a formula needs the columns of data"),
         ):
             if overruled:
                 raise ValueError(f"{message}: leave that key out")
         known = PLOTS[self.task]
-        self.plots = [known[0]] if self.plots is None else self.plots
+        usual = "fit" if self.plot_x else "path" if self.select and self.select.l1 else known[0]
+        self.plots = [usual] if self.plots is None else self.plots
+        if self.plot_x and "fit" not in self.plots:
+            raise ValueError("plot_x needs the plot 'fit'")
         for kind in sorted(set(self.plots) - set(known)):
             raise ValueError(f"a {self.task} has no plot {kind!r}; {suggestion(kind, known)}")
         if "validation" in self.plots and not held_out:

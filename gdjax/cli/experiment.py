@@ -10,7 +10,7 @@ from gdjax.cli.files import source
 from gdjax.cli.generator import generated
 from gdjax.cli.landscape import Descents
 from gdjax.cli.optimizers import PLAIN, rule
-from gdjax.cli.results import Findings, run_task, with_delta
+from gdjax.cli.results import Findings, for_library, run_task
 from gdjax.cli.widths import Errors
 from gdjax.core.arguments import whole_number
 from gdjax.design.terms import MAX_DEGREE
@@ -22,7 +22,7 @@ from gdjax.selection.grid import Grid
 def check(experiment: Experiment) -> None:
     """Refuse the options that are wrong whatever the rows are."""
     options = given(experiment.model) | _descent(experiment.optimizer, bool(experiment.sweep))
-    options.pop("delta", None)
+    options = for_library(options)
     if experiment.sweep:
         sweep, axes = experiment.sweep, _axes(experiment.sweep)
         rules, sizes = axes.get("optimizers"), axes.get("batch_sizes")
@@ -42,7 +42,7 @@ def carry_out(experiment: Experiment) -> Findings | Descents | Errors:
     options |= given(experiment.data, experiment.model, experiment.select)
     options |= {"seed": experiment.seed, "device": experiment.device}
     if experiment.widths and experiment.generator:
-        return Errors(experiment.widths, experiment.generator, with_delta(options))
+        return Errors(experiment.widths, experiment.generator, for_library(options))
     if experiment.sweep:
         options |= _axes(experiment.sweep)
     if experiment.select:
@@ -57,7 +57,7 @@ def carry_out(experiment: Experiment) -> Findings | Descents | Errors:
         if held_out:
             options["validation"] = generated(experiment.generator, experiment.seed, held_out)
     else:
-        X, y = source(options.pop("file"), options), options.pop("target")
+        X, y = source(options.pop("file"), options), options.pop("target", None)
         y = list(map(str, y)) if isinstance(y, list) else y
         if held_out:
             options["validation"] = replace(X, path=held_out)

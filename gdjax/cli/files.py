@@ -31,13 +31,17 @@ def estimate(
     save: str | None = None,
     plot: str | None = None,
     plot_kind: str | None = None,
+    plot_x: str | None = None,
     **options: Any,
 ) -> None:
     if plot_kind and plot is None:
         raise UsageError("--plot-kind needs --plot, the file to draw in")
     if plot is not None and Path(plot).suffix.lower() not in PICTURES:
         raise UsageError(f"--plot must end in one of {', '.join(PICTURES)}, not {plot!r}")
-    kind = plot_kind or PLOTS[task][0]
+    if plot_x is not None and (plot is None or plot_kind not in (None, "fit")):
+        raise UsageError("--plot-x needs --plot, and is for the plot of the kind fit")
+    usual = "path" if isinstance(options.get("l1"), str | list) else PLOTS[task][0]
+    kind = plot_kind or (usual if plot_x is None else "fit")
     if kind == "validation" and "validation" not in options:
         raise UsageError("--plot-kind validation needs --validation, the held-out files")
     if "optimizers" in options:
@@ -57,7 +61,7 @@ def estimate(
         outcome.fit.save(save)
     print(as_json(outcome.figures(summary)) if json else outcome.text(summary))
     if plot:
-        outcome.draw(kind, plot)
+        outcome.draw(kind, plot, plot_x)
 
 
 def verify(files: list[str] | None = None, **options: Any) -> int:
@@ -98,6 +102,8 @@ def _problem(files: list[str], options: dict[str, Any]) -> tuple[File, str | lis
     file = source(files, options)
     for name in options.keys() & {"target", "features", "categorical"}:
         options[name] = column_names(file, options[name])
+    if len(ways := column_names(file, [options.get("cov", "")])) > 1:
+        options["cov"] = ways
     if "degree" in options:
         options["degree"], *others = _degrees(options["degree"])
         if others:

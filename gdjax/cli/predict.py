@@ -36,6 +36,7 @@ def predict(
     interval: str | None = None,
     level: float | None = None,
     unseen: Literal["error", "nan"] = "error",
+    offset: str | float | None = None,
     **reading: Any,
 ) -> None:
     if level is not None and not interval:
@@ -49,10 +50,11 @@ def predict(
     file = file.as_before(fit.model.reading)
     kept = column_names(file, keep or [])
     names = ["prediction", "lower", "upper"] if interval else ["prediction"]
-    if len(fit.targets) > 1:
-        names = [f"{name}[{target}]" for target in fit.targets for name in names]
+    outputs = fit.classes if fit.model.loss.per_class else fit.targets
+    if len(outputs) > 1:
+        names = [f"{name}[{each}]" for each in outputs for name in names]
 
-    blocks = fit.predict_blocks(file, interval, 0.95 if level is None else level, unseen)
+    blocks = fit.predict_blocks(file, interval, 0.95 if level is None else level, unseen, offset)
     tables = map(_numbers, blocks)
     rows = _beside(text_columns(file, kept), tables) if kept else tables
     if output is not None and suffix in PARQUET:

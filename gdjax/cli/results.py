@@ -7,6 +7,7 @@ from typing import Any
 
 import gdjax
 from gdjax.errors import DataError
+from gdjax.io.formula.syntax import check_formula
 from gdjax.model.result import Fit
 from gdjax.model.saved import replacing
 
@@ -45,27 +46,32 @@ class Findings:
         if self.task == "sweep":
             return {name: getattr(result, name) for name in SWEEP_FIELDS} | {"runs": result.table()}
         figures = {name: getattr(self.fit, name) for name in FIT_FIELDS}
+        if self.fit.classes:
+            figures |= {"classes": self.fit.classes, "mcfadden_r2": self.fit.mcfadden_r2}
         if summary:
             figures |= {name: getattr(self.fit, name) for name in SUMMARY_FIELDS}
             figures["table"] = self.fit.table()
         if self.task == "select":
-            figures |= {"degree": result.degree, "l2": result.l2, "scores": result.table()}
+            figures |= {"degree": result.degree, "l2": result.l2, "l1": result.l1}
+            figures["scores"] = result.table()
         return figures
 
-    def draw(self, kind: str, path: str | Path) -> None:
+    def draw(self, kind: str, path: str | Path, x: str | None = None) -> None:
         if kind == "epochs":
             write_plot(path, "rates", self.result, against="epochs")
-        elif kind in ("rates", "validation", "degrees"):
+        elif kind in ("rates", "validation", "degrees", "path"):
             write_plot(path, kind, self.result)
         elif kind == "costs":
             write_plot(path, kind, self.fit)
+        elif kind == "fit" and x is not None:
+            write_plot(path, "along", self.fit, x, self.X, self.y, weights=self.weights)
         else:
             write_plot(path, kind, self.fit, self.X, self.y, weights=self.weights)
 
 
 def run_task(task: str, X: Any, y: Any, plots: Collection[str] = (), **options: Any) -> Findings:
     """Call `fit`, `sweep` or `select`, keeping the path of θ if a plot will show it."""
-    options = with_delta(options)
+    options = for_library(options)
     if PATH_PLOTS.intersection(plots):
         options["record_every"] = 1
     elif "costs" in plots and options.get("batch_size") and options.get("steps"):
@@ -73,14 +79,25 @@ def run_task(task: str, X: Any, y: Any, plots: Collection[str] = (), **options: 
     return Findings(task, getattr(gdjax, task)(X, y, **options), X, y, options.get("weights"))
 
 
-def with_delta(options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with any `delta` put into the loss."""
-    if "delta" not in options:
-        return options
-    if options.get("loss") != "huber":
-        raise DataError("delta belongs to the huber loss: set loss to huber")
-    others = {name: value for name, value in options.items() if name != "delta"}
-    return others | {"loss": gdjax.huber(options["delta"])}
+def for_library(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with those that text can only spell out made into the library's values."""
+    options = dict(options)
+    if "formula" in options:
+        check_formula(options["formula"])
+    if "delta" in options:
+        if options.get("loss") != "huber":
+            raise DataError("delta belongs to the huber loss: set loss to huber")
+        options["loss"] = gdjax.huber(options.pop("delta"))
+    cov = options.get("cov")
+    if cov in ("HAC", "hac"):
+        options["cov"] = gdjax.HAC(options.pop("lags", None))
+    elif "lags" in options:
+        raise DataError("lags belongs to Newey–West errors: set cov to HAC")
+    elif isinstance(cov, list):
+        if not 1 <= len(cov) <= 2:
+            raise DataError(f"errors can be clustered by one column or two, not by {cov}")
+        options["cov"] = gdjax.Cluster(*cov)
+    return options
 
 
 def write_plot(path: str | Path, kind: str, *arguments: Any, **options: Any) -> None:

@@ -42,7 +42,8 @@ def run(path: str, output: str | None = None) -> None:
             if findings.fit:
                 findings.fit.save(own / "model.json")
             for kind in experiment.plots or ():
-                findings.draw(kind, own / f"{kind}.png")
+                along = [experiment.plot_x] if experiment.plot_x else []
+                findings.draw(kind, own / f"{kind}.png", *along)
     except (DataError, DivergenceError) as error:
         raise type(error)(f"{path}, experiment {experiment.name!r}: {error}") from None
     print("Results are in", printable(str(folder)))
