@@ -8,7 +8,8 @@ import numpy as np
 from glum import GeneralizedLinearRegressor
 from scipy.optimize import minimize
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression, PoissonRegressor
+from sklearn.linear_model import GammaRegressor, LogisticRegression, PoissonRegressor
+from statsmodels.regression.quantile_regression import QuantReg
 
 import gdjax
 from bench.gpu_timings import huber_gradient
@@ -23,8 +24,10 @@ def problem(loss, shape):
     """Correlated columns, with condition number 100."""
     X, h = linear(*shape, condition=100, noise=0)
     h, rng = (h - 2) / h.std() + 0.3, np.random.default_rng(0)
-    if loss == "huber":
+    if loss in ("huber", "median"):
         return X, h + rng.standard_t(2, len(h))
+    if loss == "gamma":
+        return X, rng.gamma(2, np.exp(h) / 2)
     return X, 1.0 * (
         rng.random(len(h)) < expit(h) if loss == "logistic" else rng.poisson(np.exp(h))
     )
@@ -38,13 +41,17 @@ def row(loss, shape, X, y, peers, rounds=2, **more):
     return (loss, "{:,} × {}".format(*shape), *result.cells, f"{peak_bytes(ours) / X.nbytes:.1%}")
 
 
-def likelihoods():
+def likelihoods(losses=("logistic", "poisson"), shapes=SHAPES):
     """Each peer runs at the loosest of its tolerances that is right to 1e-6."""
 
     def timed(loss, shape):
         X, y = problem(loss, shape)
-        family = "binomial" if loss == "logistic" else "poisson"
-        newton = LogisticRegression(C=np.inf) if loss == "logistic" else PoissonRegressor(alpha=0)
+        family = "binomial" if loss == "logistic" else loss
+        newton = {
+            "logistic": LogisticRegression(C=np.inf),
+            "poisson": PoissonRegressor(alpha=0),
+            "gamma": GammaRegressor(alpha=0),
+        }[loss]
         models = {
             "glum": (GeneralizedLinearRegressor(family=family, alpha=0), "gradient_tol"),
             "newton-cholesky": (newton.set_params(solver="newton-cholesky"), "tol"),
@@ -58,8 +65,28 @@ def likelihoods():
                     break
         return row(loss, shape, X, y, peers)
 
-    rows = (timed(loss, shape) for loss in ("logistic", "poisson") for shape in SHAPES)
+    rows = (timed(loss, shape) for loss in losses for shape in shapes)
     print_table("Likelihoods", ("loss", "float64", *HEADER, "extra memory over X"), rows)
+
+
+def gamma():
+    likelihoods(["gamma"], SHAPES[:1])
+
+
+def median():
+    """Both give standard errors. They are compared by J, which must agree to 1e-7."""
+    X, y = problem("median", shape := (1_000_000, 20))
+    A = np.c_[np.ones(len(X)), X]
+
+    def cost(theta):
+        return abs(y - A @ theta).mean() / 2
+
+    def ours():
+        return cost(gdjax.fit(X, y, loss=gdjax.quantile(0.5)).theta)
+
+    peers = {"QuantReg": lambda: cost(QuantReg(y, A).fit(0.5).params)}
+    cells = contest(ours, peers, tolerance=1e-7, rounds=1).cells
+    print_table("Median", ("float64", *HEADER), [("{:,} × {}".format(*shape), *cells)])
 
 
 def robust():
@@ -96,4 +123,4 @@ def gradient():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", FutureWarning)
-    main({run.__name__: run for run in (likelihoods, robust, gradient)})
+    main({run.__name__: run for run in (likelihoods, gamma, median, robust, gradient)})

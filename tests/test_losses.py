@@ -291,7 +291,7 @@ def test_no_minimum(rows, kind):
     X[:, 3] = np.arange(rows) % 10 == 0
     y = {"complete": X[:, 0] > 0.1, "all alike": 0 * y}.get(kind, y * (1 - X[:, 3]))
     loss = "poisson" if kind == "no counts" else "logistic"
-    cause = {"complete": "separable by .*'x0'", "all alike": "every y"}.get(kind, "by 'x3',")
+    cause = {"complete": "separable by .*'x0'", "all alike": "every y"}.get(kind, "'x3' is 1")
     with pytest.raises(gdjax.DataError, match=f"no minimum.*{cause}"):
         gdjax.fit(X, y, loss=loss)
     assert kind == "all alike" or gdjax.fit(X, y, loss=loss, l2=1e-4).converged
