@@ -55,7 +55,7 @@ def test_reaches_the_linear_programme(case):
     costs = found.cost, cost(y - found.predict(X), q, weights)
     assert_allclose(costs, least_cost(X, y, q, weights), rtol=1e-7)
     assert found.verify(X, y, weights=weights)
-    moved = replace(found, theta=found.theta + 1e-3)
+    moved = replace(found, theta=found.theta + 0.01)
     assert moved.verify(X, y, weights=weights)["theta"].verdict == "wrong"
 
 

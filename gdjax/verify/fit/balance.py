@@ -33,6 +33,7 @@ def balance(at: Evaluation) -> Check:
 
     def of_block(block: Block) -> tuple[Floats, tuple[Sparse, Floats]]:
         _, A, y, w = oracle.rows(block)
+        w = w / oracle.survey.share
         residuals = (y - A @ theta)[:, 0]
         on = abs(residuals) <= near
         forces = np.where(on, 0, np.where(residuals > 0, q, q - 1))
