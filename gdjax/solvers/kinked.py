@@ -69,7 +69,9 @@ class _Stages:
         evaluate = replace(self.evaluate, loss=self.evaluate.problem.loss.smoothed(stage.width))
         run = descend(evaluate, evaluated(evaluate, point, True), self.unit, 0.0, stage=stage)
         self.last, end = run.evaluation, run.points[-1]
-        cost = np.float64(run.costs[-1])
+        cost, coordinates = np.float64(run.costs[-1]), evaluate.problem.coordinates
+        if coordinates.penalty.l1 is None:  # or θ would keep the rounding of a start far away
+            end = Point(end.z, coordinates.tau @ end.z + coordinates.design.offset)
         return Solved(end, np.linalg.norm(end.z), cost, len(run.points) - 1, run.status)
 
     def init(self, start: Start) -> Path:
