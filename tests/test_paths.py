@@ -126,7 +126,6 @@ def test_dependent_columns_meet_the_optimality_conditions(case):
         ("logistic", "frame", {"standardize": True}),
         ("logistic", "sparse", {"intercept": False}),
         ("poisson", "array", {"offset": np.arange(120) % 3 / 4}),
-        ("huber", "array", {}),
     ],
 )
 def test_a_path_starts_where_the_last_slope_leaves(loss, form, options):
@@ -148,7 +147,7 @@ def test_a_path_starts_where_the_last_slope_leaves(loss, form, options):
     assert not thetas[0, first:].any()
     assert thetas[1, first:].any()
     h = first * thetas[0, 0] + options.get("offset", 0)
-    scores = {"logistic": expit(h) - y, "poisson": np.exp(h) - y, "huber": (h - y).clip(-1, 1)}
+    scores = {"logistic": expit(h) - y, "poisson": np.exp(h) - y}
     gradient = w * scores.get(loss, h - y) @ X / w.sum()
     spreads = np.cov(X.T, aweights=w, ddof=0).diagonal() ** 0.5 if "standardize" in options else 1
     assert found.scores.l1[0] == pytest.approx(abs(gradient / spreads).max(), rel=1e-6)

@@ -8,7 +8,9 @@ from gdjax.arrays import Floats
 from gdjax.data.dataset import Dataset
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.model.fit import fit_rows
+from gdjax.model.inputs import outputs_of
 from gdjax.model.options import Options
+from gdjax.solvers.classes.passes import class_sums
 from gdjax.solvers.large.passes import derivative_sums
 from gdjax.solvers.large.problem import LargeProblem
 
@@ -16,6 +18,7 @@ PATH_LENGTH = 50
 # The last l1 as a share of the first. With fewer rows than terms, less would only fit the noise.
 LEAST_SHARE, LEAST_SHARE_IF_WIDE = 1e-3, 1e-2
 MARGIN = 1e-10  # relative, so that rounding leaves no slope at the first l1
+KINK = 1e-5  # relative: how far from a kink the solver surely tells its two sides apart
 
 
 def path_from(zeroing: float, wide: bool) -> Floats:
@@ -31,16 +34,31 @@ def zeroing_l1(dataset: Dataset, terms: Terms, options: Options) -> float:
     loss, intercept = options.row_loss, options.intercept
     plain = Options(intercept=intercept, loss=loss, standardize=options.standardize)
     problem = LargeProblem.of(dataset, replace(plain, l1=1).specification(terms), factored=False)
-    design, passes = problem.design, problem.passes
-    theta = np.zeros((terms.count - design.first, len(design.targets.scale)))
+    theta = np.zeros((terms.count - problem.design.first, outputs_of(dataset.source, options)))
+    cost = 0.0
     if intercept:  # l2 leaves an intercept alone, and spares the passes for standard errors
         constant = shared_terms((0,) * len(terms.degrees), terms.crossed)
-        theta[:1] = fit_rows(dataset, constant, replace(plain, l2=1), True).theta
+        null = fit_rows(dataset, constant, replace(plain, l2=1), True)
+        theta[:1], cost = null.theta, null.cost
+    gradient = _gradient(problem, theta)
+    if loss.kinked and intercept:  # of the slopes at the kink, the one that leaves the intercept
+        nudge = KINK * cost * np.eye(len(theta), 1)
+        below, above = _gradient(problem, theta - nudge), _gradient(problem, theta + nudge)
+        if below[0, 0] < 0 < above[0, 0]:
+            gradient = (below * above[0] - above * below[0]) / (above[0] - below[0])
+    slopes = problem.slots[1:]
+    least = (abs(gradient[slopes]) / problem.metric[slopes]).max(initial=0) / problem.weight
+    # With a kink, exactly that l1 has many minima, of which only one is without slopes.
+    return float(least * (1 + KINK if loss.kinked else 1))
+
+
+def _gradient(problem: LargeProblem, theta: Floats) -> Floats:
+    """Of the summed loss, (P, k), for τ in the targets' own units."""
+    design, rows, loss = problem.design, problem.passes.dataset, problem.wanted.loss
     beta = problem.beta(theta)
     if loss.quadratic:
-        gradient = passes.squares(beta).downhill * design.targets.scale
-    else:
-        arguments = design, beta, np.zeros(())
-        gradient = passes.dataset.reduce(derivative_sums, *arguments, loss=loss, form="none")[1]
-    slopes = problem.slots[1:]
-    return float((abs(gradient[slopes]) / problem.metric[slopes]).max(initial=0) / problem.weight)
+        return np.asarray(-problem.passes.squares(beta).downhill * design.targets.scale)
+    if loss.per_class:
+        return np.asarray(rows.reduce(class_sums, design, beta, gauge="none").gradient)
+    sums = rows.reduce(derivative_sums, design, beta, np.zeros(()), loss=loss, form="none")
+    return np.asarray(sums.gradient)

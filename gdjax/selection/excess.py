@@ -10,7 +10,10 @@ from jax import lax
 
 from gdjax.arrays import EPS, Bools, Floats, matmul
 from gdjax.core.objective import Penalty
+from gdjax.errors import DataError
+from gdjax.solvers.classes.descent import class_minimum
 from gdjax.solvers.plain_descent import PlainDescent
+from gdjax.solvers.problem import Extent
 
 THETA_ROUNDING = 1e-12  # relative: rounding may hold a slow run this far from θ*
 COST_ROUNDING = 256 * EPS  # of a mean over many rows, relative to the size of its terms
@@ -43,6 +46,19 @@ class QuadraticExcess(NamedTuple):
         return smooth + jnp.sum(abs(theta) * (penalty.lasso - self.subgradient * jnp.sign(theta)))
 
 
+def least_cost(plain: PlainDescent) -> float:
+    """J*, or where J has no minimum the lowest that was found."""
+    if not plain.specification.loss.per_class:
+        return plain.least_cost
+    try:
+        found = class_minimum(plain.dataset, plain.specification, None, Extent(None, None))
+    except DataError as error:
+        if type(error) is not DataError:  # another host has stopped
+            raise
+        return math.inf  # such as for separable classes; the runs' own costs then give J*
+    return found.estimate.statistics.cost
+
+
 class Rounding(NamedTuple):
     """The changes in an excess that rounding alone can make."""
 
@@ -50,14 +66,15 @@ class Rounding(NamedTuple):
     of_value: float  # in itself, where it is a difference of two costs
 
     @staticmethod
-    def of(plain: PlainDescent) -> "Rounding":
-        minimum, least = plain.minimum, abs(plain.least_cost)
+    def of(plain: PlainDescent, least_cost: float) -> "Rounding":
+        least, loss = abs(least_cost), plain.specification.loss
+        if loss.likelihood:  # its terms are of order 1 even where they cancel
+            return Rounding(0, COST_ROUNDING * (least + 1))
+        minimum = plain.minimum
         theta = minimum.problem.design.theta(minimum.end.tau)
         size = float(np.linalg.norm(abs(plain.factor) @ abs(theta)))  # of a prediction's terms
         if minimum.sums is None:
             return Rounding(THETA_ROUNDING * (size + math.sqrt(least)), 0)
-        if minimum.problem.loss.likelihood:  # its terms are of order 1 even where they cancel
-            return Rounding(0, COST_ROUNDING * (least + 1))
         slope = math.sqrt(minimum.sums.score_squared / minimum.sums.weight)
         return Rounding(0, COST_ROUNDING * (least + slope * size))
 

@@ -73,7 +73,11 @@ class Folds:
     @cached_property
     def _trained(self) -> list[Ints]:
         """The census of the rows that each group is validated against."""
-        return [(n.cumsum(axis=0) if self.forward else n.sum(axis=0)) - n for n in self._census]
+        return list(map(self._others, self._census))
+
+    def _others(self, count: Ints) -> Ints:
+        others: Ints = (count.cumsum(axis=0) if self.forward else count.sum(axis=0)) - count
+        return others
 
     @property
     def rows(self) -> int:
@@ -101,6 +105,19 @@ class Folds:
     @property
     def unseen(self) -> Ints:
         return self._census[0][self._first :, 0] - self.validation_rows
+
+    def check_classes(self) -> None:
+        """A class that a fold never trains on would give every candidate an infinite loss."""
+        classes = self.dataset.source.reading.classes
+        count = np.zeros((self.groups, len(classes)), int)
+        for block in self.dataset.read():
+            _count(count, block, np.asarray(block.y[:, 0], int))
+        count = np.sum(self.dataset.gather(count), axis=0)
+        for fold, at in np.argwhere(self._others(count)[self._first :] == 0)[:1].tolist():
+            raise DataError(
+                f"fold {self.labels[fold]!r} has no row of class {classes[at]!r} to train on: "
+                "leave that class out, join it to another, or give folds that share out its rows"
+            )
 
     def training(self, fold: int) -> Dataset:
         compare = np.less if self.forward else np.not_equal
@@ -136,9 +153,10 @@ class Folds:
             return terms
         degrees = np.array(terms.degrees, int)
         categories = [c for c in self.dataset.source.columns if c.kind == "category"]
-        for column, span, n in zip(categories, self._indicators, self._trained[1:], strict=True):
-            seen = n[fold + self._first] > 0
-            if column.reference:
+        counts = zip(categories, self._indicators, self._census[1:], self._trained[1:], strict=True)
+        for column, span, own, trained in counts:
+            seen = trained[fold + self._first] > 0
+            if column.reference or own[:, 0].any():  # a formula's product leaves it unnamed
                 seen[seen.argmax()] = False
             degrees[span] *= seen[1:]
         return shared_terms(tuple(degrees.tolist()), terms.crossed)

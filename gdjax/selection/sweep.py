@@ -12,18 +12,19 @@ from gdjax.arrays import EPS, Floats, Ints, Tree
 from gdjax.core.arguments import arrays, batch_rows
 from gdjax.core.gradient_descent import GradientDescent
 from gdjax.data.block import Roles
-from gdjax.data.offsets import moved_to_y
+from gdjax.data.offsets import is_constant, moved_to_y
 from gdjax.design.terms import check_factorable
 from gdjax.errors import DataError
 from gdjax.io.source import open_as
 from gdjax.io.table import is_table
-from gdjax.model.inputs import has_target_axis, opened
+from gdjax.model.inputs import has_target_axis, opened, outputs_of
 from gdjax.model.options import Options
-from gdjax.selection.excess import QuadraticExcess, Rounding
+from gdjax.selection.excess import QuadraticExcess, Rounding, least_cost
 from gdjax.selection.grid import AXES, Grid
 from gdjax.selection.optimizers import teams
 from gdjax.selection.runs import Gauges, Runs, run_team
 from gdjax.selection.sweep_result import Sweep
+from gdjax.solvers.classes.plain_descent import ClassPlainDescent
 from gdjax.solvers.plain_descent import PlainDescent, Update
 
 __all__ = ["Sweep", "sweep"]
@@ -52,30 +53,33 @@ def sweep(
         batch_sizes: rows for each step. None stands for all of them.
         seeds: for the shuffles: a list, or how many to count from `seed`.
         validation: held-out rows, whose mean loss is recorded along each run: (X, y),
-            (X, y, weights), a table with the same columns, or a function that yields batches.
+            (X, y, weights), (X, y, weights, offset), a table with the same columns, or a function
+            that yields batches.
     """
     grid = Grid.of(learning_rates, optimizers, batch_sizes, seeds, options)
     grid.check_steps(steps)
     options = {name: value for name, value in options.items() if name not in AXES[:2]}
     plurals = {"learning_rate": "learning_rates"}
     chosen = Options.of(options, plurals, steps=steps, learning_rate=grid.rates[0])
-    labelled = None if validation is None else _labelled(validation, chosen.weights)
+    labelled = None if validation is None else _labelled(validation, chosen)
 
     with opened(X, y, chosen) as (dataset, terms):
-        theta0 = chosen.start(terms.count, len(dataset.source.targets))
+        theta0 = chosen.start(terms.count, outputs_of(dataset.source, chosen))
         check_factorable(terms)
-        plain = PlainDescent(dataset, chosen.specification(terms), theta0, chosen.update)
+        kind = ClassPlainDescent if chosen.row_loss.per_class else PlainDescent
+        plain = kind(dataset, chosen.specification(terms), theta0, chosen.update)
         held_out = None if labelled is None else _held_out(plain, *labelled)
         runs, steps_per_epoch = _run_grid(plain, held_out, grid)
 
-        excess, least = runs.measured, plain.least_cost
+        excess, least = runs.measured, least_cost(plain)
         if not plain.compressed:  # so far, J itself
             least = float(np.nanmin(excess, initial=least))
             excess = np.maximum(excess - least, EPS * abs(least))
         stable_rate = _mark_unstable(plain, grid, runs)
-        best = _best_rates(Rounding.of(plain), grid, excess, runs)
+        best = _best_rates(Rounding.of(plain, least), grid, excess, runs)
 
-    targets = slice(None) if has_target_axis(dataset.source, y) else 0
+    matrix = has_target_axis(dataset.source, y) or chosen.row_loss.per_class
+    targets = slice(None) if matrix else 0
     shaped = jax.tree.map(grid.squeezed, runs._replace(measured=excess))
     best, steps_per_epoch = grid.squeezed(best, AXES[:2]), grid.squeezed(steps_per_epoch, AXES[1:2])
     return Sweep(
@@ -96,21 +100,27 @@ def sweep(
     )
 
 
-def _labelled(validation: Any, weights: Any) -> tuple[Any, Any, Any]:
-    """X, y and the weights. A lone table has any weights in a column of the same name."""
+def _labelled(validation: Any, options: Options) -> tuple[Any, Any, Any, Any]:
+    """X, y, the weights and the offset. A lone table has these in columns of the same names."""
     if is_table(validation):
-        return validation, None, weights if isinstance(weights, str | int) else None
-    if callable(validation):
-        return validation, None, None
-    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+        named = isinstance(options.weights, str | int)
+        validation = validation, None, options.weights if named else None
+    elif callable(validation):
+        validation = validation, None
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
         raise DataError(
-            "validation must be (X, y), (X, y, weights), a table or a function that yields "
-            f"batches, not {validation!r:.80}"
+            "validation must be (X, y), (X, y, weights), (X, y, weights, offset), a table or a "
+            f"function that yields batches, not {validation!r:.80}"
         )
-    return validation[0], validation[1], validation[2] if len(validation) == 3 else None
+    X, y, weights, offset = (*validation, None, None)[:4]
+    if offset is None and is_constant(options.offset):
+        offset = options.offset
+    elif offset is None and np.ndim(options.offset) and not callable(X):
+        raise DataError("validation needs an offset too: give (X, y, weights or None, offset)")
+    return X, y, weights, offset
 
 
-def _held_out(plain: PlainDescent, X: Any, y: Any, weights: Any) -> PlainDescent:
+def _held_out(plain: PlainDescent, X: Any, y: Any, weights: Any, offset: Any) -> PlainDescent:
     """The same model without a penalty on other rows, which for the squared loss are compressed."""
     like, unpenalised = plain.dataset.source, plain.specification._replace(l2=0.0, l1=0.0)
     y = list(like.targets) if y is None and is_table(X) else y
@@ -118,13 +128,13 @@ def _held_out(plain: PlainDescent, X: Any, y: Any, weights: Any) -> PlainDescent
         if y is None and not callable(X):
             raise DataError("y is missing")
         loss = unpenalised.loss
-        roles = Roles(weights=weights, domain=loss.domain, labels=loss.labels)
+        roles = Roles(weights=weights, offset=offset, domain=loss.domain, labels=loss.labels)
         source = open_as(X, like.columns, replace(like.reading), y, roles, "skip")
         source = moved_to_y(source) if loss.of_residual else source
         if len(source.targets) != len(like.targets):
             raise DataError(f"y has {len(source.targets)} targets, not {len(like.targets)}")
         dataset = replace(plain.dataset, source=source)
-        held_out = PlainDescent(dataset, unpenalised, None, plain.update)
+        held_out = type(plain)(dataset, unpenalised, None, plain.update)
         _ = held_out.data  # read now, so that a fault is known to be in these rows
     except DataError as error:
         raise DataError(f"validation: {error}") from None

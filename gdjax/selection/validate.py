@@ -14,7 +14,9 @@ from gdjax.design.design import Design, Shift
 from gdjax.design.scaling import check_rows
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.errors import DataError, DivergenceError
+from gdjax.linalg.double_double import rounded
 from gdjax.model.fit import fit_predictor
+from gdjax.model.inputs import outputs_of
 from gdjax.model.options import Options
 from gdjax.model.predictor import Predictor
 from gdjax.model.score import misses
@@ -22,6 +24,7 @@ from gdjax.selection.auto_l1 import path_from, zeroing_l1
 from gdjax.selection.candidate import RESOLUTION, Candidate
 from gdjax.selection.fold_tables import merged, tabulate, tabulate_afresh, training_tables
 from gdjax.selection.folds import Folds
+from gdjax.solvers.classes.passes import class_sums
 from gdjax.solvers.problem import LossSums
 
 
@@ -52,6 +55,8 @@ class Validation:
         default = not options.sets_update and options.steps is None
         if not (options.row_loss.quadratic and default and not self.large):
             check_rows(folds.dataset, options.row_loss)  # names a bad row by its true number
+            if options.row_loss.per_class:
+                folds.check_classes()
             return []
         # Crossing every column up to the highest degree of any could take far too many terms.
         crossing = any(terms.crossed and terms.degree > 1 for terms in self.models)
@@ -112,7 +117,7 @@ class Validation:
     def thetas(self, penalties: Floats, model: int, skip: int | None) -> Floats:
         """Of one model on all the rows, (n, p, k); NaN for a fit that failed, or is to `skip`."""
         terms, dataset = self.models[model], self.folds.dataset
-        shape = terms.count - (not self.options.intercept), len(dataset.source.targets)
+        shape = terms.count - (not self.options.intercept), outputs_of(dataset.source, self.options)
         thetas = np.full((len(penalties), *shape), np.nan)
         wanted = np.arange(len(penalties)) != skip
         if self._families and wanted.any():
@@ -210,6 +215,11 @@ class _Subtables(dict[Terms, tuple[Design, Ints]]):
 
 def _error(model: Predictor, dataset: Dataset) -> float:
     """The mean squared error, or the mean of any other loss. An overflow gives inf."""
+    if model.loss.per_class:
+        rows, beta = model.sized(dataset).exact, rounded(model.beta)
+        placed = model.design.matrix(dataset.sample(1).X).placed(beta)
+        total, weight, _ = rows.reduce(class_sums, model.design, placed, gauge="none").of_loss
+        return float(np.fmin(total / weight, np.inf))
     scale = model.design.targets.scale
     arguments = model.design, model.beta, 0 * scale
     sums = model.sized(dataset).exact.reduce(
