@@ -19,7 +19,6 @@ from gdjax.plot.rows import FitRows, cloud, scatter, use_dates
 CURVE_POINTS = 2000  # enough for the seasons of a century
 MOST_INPUTS = 10_000
 MOST_LEVELS = 60
-BAND = "95% band of the mean"
 
 
 def along(
@@ -147,7 +146,7 @@ def _lines(ax: Axes, fit: Fit, x: Floats, curves: Floats) -> None:
         return
     ax.plot(x, curves[0], color=MODEL, label="fit")
     if len(curves) > 1:
-        ax.fill_between(x, *curves[1:], color=MODEL, alpha=0.2, linewidth=0, label=BAND)
+        ax.fill_between(x, *curves[1:], color=MODEL, alpha=0.2, linewidth=0, label=_band(fit))
 
 
 def _by_level(ax: Axes, fit: Fit, column: Column, curves: Floats) -> None:
@@ -158,9 +157,13 @@ def _by_level(ax: Axes, fit: Fit, column: Column, curves: Floats) -> None:
     else:
         ax.plot(x, curves[0], "o", color=MODEL, label="fit")
         if len(curves) > 1:
-            ax.vlines(x, *curves[1:], color=MODEL, alpha=0.5, label=BAND)
+            ax.vlines(x, *curves[1:], color=MODEL, alpha=0.5, label=_band(fit))
     names = list(map(printable, column.levels[: len(x)]))
     ax.set_xticks(x, names, parse_math=False, rotation=30, ha="right")
+
+
+def _band(fit: Fit) -> str:
+    return f"95% band of the {'quantile' if fit.model.loss.kinked else 'mean'}"
 
 
 def _in_words(held: Mapping[str, Any]) -> str:
