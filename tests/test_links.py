@@ -54,7 +54,9 @@ def test_against_statsmodels(power):
     robust = fit(X, y, loss=tweedie(power), cov="HC0", **GIVEN)
     assert_allclose(robust.stderr, weighted(y, power, cov_type="HC0").bse, rtol=1e-6)
     assert found.verify(X, y, **GIVEN)
-    assert replace(found, theta=found.theta + 1e-4).verify(X, y, **GIVEN)["theta"].verdict == "wrong"
+    assert (
+        replace(found, theta=found.theta + 1e-4).verify(X, y, **GIVEN)["theta"].verdict == "wrong"
+    )
 
 
 def test_a_power_of_one_is_poisson_with_wider_errors():

@@ -63,7 +63,9 @@ def test_units_outliers_and_offsets_change_nothing():
     expected = QuantileRegressor(alpha=0).fit(X, Y)
     theta, median = [expected.intercept_, *expected.coef_], quantile(0.5)
     assert_allclose(fit(X, Y * 1e-30, loss=median).theta * 1e30, theta, atol=1e-7)
-    assert_allclose(fit(X, np.where(NOISE > 3, 1e12, Y), loss=median).theta, theta, atol=1e-7)
+    far = fit(X, np.where(NOISE > 3, 1e12, Y), loss=median)
+    assert_allclose(far.theta, theta, atol=1e-7)
+    assert_allclose(far.stderr, fit(X, Y, loss=median).stderr, rtol=0.05)
     assert_allclose(fit(X, Y + W, loss=median, offset=W).theta, theta, atol=1e-7)
 
 
@@ -146,7 +148,9 @@ def test_solve_moves_with_the_rows_that_it_passes_through():
     A, change = np.c_[np.ones(ROWS), X], np.cos(np.arange(ROWS))
     with jax.enable_x64(True):
         solved = jax.vmap(lambda y: gdjax.solve(X, y, loss=quantile(0.5), weights=W).theta)
-        thetas, moves = map(np.asarray, jax.jvp(solved, (np.stack([Y, -Y]),), (np.stack([change] * 2),)))
+        thetas, moves = map(
+            np.asarray, jax.jvp(solved, (np.stack([Y, -Y]),), (np.stack([change] * 2),))
+        )
     residuals = Y - A @ thetas[0]
     assert_allclose(cost(residuals, 0.5, W), least_cost(X, Y, 0.5, W), rtol=1e-7)
     assert_allclose(thetas[1], -thetas[0], atol=1e-7)

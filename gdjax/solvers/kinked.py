@@ -1,8 +1,8 @@
 """The minimum of a quantile's loss in few passes, by narrowing its smoothing on ever fewer rows.
 
 A row far from the fit stays on its side of it, where its loss is linear in θ. So the far rows are
-summed once, and only the near ones are kept (Portnoy and Koenker's screening). A line is never
-above the loss, so if the two agree at the end, that θ is the minimum on all the rows.
+summed once, and only the near ones are kept (Portnoy and Koenker's screening). A last pass
+checks that no far row has crossed the fit.
 """
 
 import math
@@ -13,15 +13,7 @@ import numpy as np
 
 from gdjax.arrays import EPS, Floats
 from gdjax.core import solver
-from gdjax.core.narrowing import (
-    LAST_WIDTH,
-    LEAST_WIDTH,
-    STAGE_LIMIT,
-    Narrowing,
-    Path,
-    Solved,
-    Stage,
-)
+from gdjax.core.narrowing import LAST_WIDTH, STAGE_LIMIT, Narrowing, Path, Solved, Stage
 from gdjax.core.preconditioned import Point
 from gdjax.data.block import Block, joined
 from gdjax.data.shards import row_cells
@@ -37,6 +29,8 @@ KEPT_SHARE, KEPT_CELLS = 1 / 4, 2**24  # the most that is worth keeping
 NEAR_WIDTHS = 3  # beyond which a row's smoothed loss is all but a line
 USUALLY_KEPT = 4  # times the share of the rows that have curvature
 WIDENING = 4  # of what counts as near, after a far row has crossed the fit
+CHECKED_WIDTHS = 1000  # a smoothing so much wider than the last hides the rounding of a residual
+CROSSED = 1e-3  # of one row's part in the gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,9 +124,14 @@ def _on_near_rows(evaluate: Evaluator, near: _Stages, path: Path, margin: float)
         near = _screened(near, path, margin) or near
     if path.status != solver.CONVERGED:
         return None
-    run, bound = _ended(evaluate, path), evaluated(near.evaluate, path.point, False).cost
-    slack = LAST_WIDTH * min(bound, near.unit) + LEAST_WIDTH * EPS * (abs(bound) + path.size)
-    return run if run.costs[-1] - bound <= slack else None
+    # Gradients show one row that has crossed, where J may be too large to.
+    loss = evaluate.problem.loss.smoothed(CHECKED_WIDTHS * path.width)
+    whole, screened = (
+        evaluated(replace(each, loss=loss), path.point, False).evaluation.gradient
+        for each in (evaluate, near.evaluate)
+    )
+    agree = np.linalg.norm(whole - screened) * near.rows <= CROSSED
+    return _ended(evaluate, path) if agree else None
 
 
 class _Far(NamedTuple):

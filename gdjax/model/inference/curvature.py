@@ -18,6 +18,7 @@ from gdjax.core.losses import Loss
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, combine
+from gdjax.design.scaling import SURVEY_ROWS
 from gdjax.linalg.double_double import Precise, rounded
 from gdjax.solvers.evaluate import CELLS, differentiate
 from gdjax.solvers.gram import root_weights
@@ -92,7 +93,8 @@ class Window(NamedTuple):
         shares = _residual_sizes(dataset, design, beta) / self.sums.weight
         ends, both = 2 ** (np.arange(1, shares.shape[1] + 1) / BINS - OCTAVES), shares.sum(axis=0)
         typical = (both * ends)[: np.searchsorted(both.cumsum(), TYPICAL) + 1].sum()
-        apart = ends > TIED * typical
+        y = dataset.sample(SURVEY_ROWS).y.astype(float)  # its spread resists many outliers
+        apart = ends > TIED * min(typical, np.median(abs(y - np.median(y))) or typical)
         within = (shares * apart).cumsum(axis=1)
         each_side = within[:, -1].sum() * min(WIDEST, _hall_sheather(tail, self.rows)) / 2
         reached = within >= np.minimum(each_side, MOST_OF_SIDE * within[:, -1:])
