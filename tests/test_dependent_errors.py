@@ -62,7 +62,7 @@ def by_hand(scores, cov, count=ROWS, rank=3):
 def short_blocks(monkeypatch):
     monkeypatch.setattr(dataset, "HEIGHTS", (23, 23))
     monkeypatch.setattr(dependent, "FEW_GROUPS", 30)
-    monkeypatch.setattr(dependent, "BAND_CELLS", 40)
+    monkeypatch.setattr(dependent, "PART_CELLS", 40)
 
 
 @pytest.mark.usefixtures("short_blocks")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from gdjax.arrays import Ints
+from gdjax.arrays import Floats, Ints
 from gdjax.data.block import Block, Source
 from gdjax.data.compact import Sparse
 from gdjax.data.dataset import Dataset
@@ -21,8 +21,7 @@ from gdjax.solvers.evaluate import CELLS
 
 Matrix: TypeAlias = Any
 
-BAND_CELLS = 2**21  # of the band of weights that sparse scores meet at a time
-DENSE_LAGS = 1 / 8  # of the columns: with more lags, sparse scores fill in as they are smoothed
+PART_CELLS = 2**21  # of work space, as sparse scores are taken in parts
 FEW_GROUPS = 2**12  # totals that may wait to be merged, beyond as many as have been
 
 
@@ -66,8 +65,6 @@ class _Stretch(NamedTuple):
 
     @staticmethod
     def of(rows: Matrix, lags: int) -> "_Stretch":
-        if not isinstance(rows, np.ndarray) and lags > DENSE_LAGS * rows.shape[1]:
-            rows = rows.toarray()
         return _Stretch(_variance(rows, lags), rows[:lags].copy(), _last(rows, lags).copy())
 
     def then(self, later: "_Stretch", lags: int) -> "_Stretch":
@@ -82,24 +79,41 @@ def _last(rows: Matrix, count: int) -> Matrix:
 
 
 def _variance(rows: Matrix, lags: int) -> Matrix:
-    height, width = rows.shape
+    """Two rows share lags + 1 − |i − j| windows of lags + 1 rows, so dense lags add no work."""
     if isinstance(rows, np.ndarray):
-        # Two rows share lags + 1 − |i − j| windows of lags + 1 rows, so lags add no work.
-        totals = np.zeros((width, height + 2 * lags + 1))
-        np.cumsum(rows.T, axis=1, out=totals[:, lags + 1 : lags + 1 + height])
-        totals[:, lags + 1 + height :] = totals[:, lags + height, None]
-        windows = totals[:, lags + 1 :] - totals[:, : -lags - 1]
+        windows = _window_sums(rows.T, lags)
         return windows @ windows.T / (lags + 1)
     from scipy.sparse import csr_array, diags_array
 
-    variance, step = csr_array((width, width)), max(1, BAND_CELLS // (lags + 1))
-    for at in range(0, height, step):
-        own, near = rows[at : at + step], rows[at : at + step + lags]
+    # A column with an entry in most windows is quicker to take as dense.
+    height, width = rows.shape
+    is_rare = np.bincount(rows.indices, minlength=width) * (lags + 1) <= height
+    common, step = np.flatnonzero(~is_rare), max(1, PART_CELLS // (height + 2 * lags + 1))
+    side, columns = np.zeros((width, len(common))), rows.T.tocsr()
+    for at in range(0, len(common), step):
+        twice = _window_sums(_window_sums(columns[common[at : at + step]].toarray(), lags), lags)
+        side[:, at : at + step] = columns @ twice[:, lags : lags + height].T / (lags + 1)
+    side[common] /= 2
+    places = np.ones(len(common)), (np.arange(len(common)), common)
+    half = csr_array(side) @ csr_array(places, (len(common), width))
+
+    rare, step = rows @ diags_array(1.0 * is_rare), max(1, PART_CELLS // (lags + 1))
+    for at in range(0, height if rare.nnz else 0, step):
+        own, near = rare[at : at + step], rare[at : at + step + lags]
         offsets = np.arange(min(lags + 1, near.shape[0]))
         weights = np.where(offsets, 1 - offsets / (lags + 1), 1 / 2)
         band = diags_array(weights, offsets=offsets, shape=(own.shape[0], near.shape[0]))
-        variance += own.T.tocsr() @ (band.tocsr() @ near)
-    return variance + variance.T
+        half += own.T.tocsr() @ (band.tocsr() @ near)
+    return half + half.T
+
+
+def _window_sums(columns: Floats, lags: int) -> Floats:
+    """From (d, b) to (d, b + lags): the sum of each run of lags + 1 rows that holds any."""
+    width, height = columns.shape
+    totals = np.zeros((width, height + 2 * lags + 1))
+    np.cumsum(columns, axis=1, out=totals[:, lags + 1 : lags + 1 + height])
+    totals[:, lags + 1 + height :] = totals[:, lags + height, None]
+    return totals[:, lags + 1 :] - totals[:, : -lags - 1]
 
 
 def ways_of(source: Source, codes: Ints) -> list[Ints]:

@@ -9,13 +9,15 @@ import numpy as np
 
 from gdjax.arrays import Floats
 from gdjax.data.block import Block
+from gdjax.data.cores import single_threaded_blas
 from gdjax.data.dataset import Dataset
 from gdjax.model.predictor import Predictor
 from gdjax.solvers.gram import root_weights, row_squares
 
 # The statistic must not slow a fit noticeably, so a large table has it from its first rows.
-FEW_CELLS = 2**17  # of all the rows, which can then be read again
-LEADING_CELLS, LEADING_ROWS = 2**20, (2**10, 2**16)
+FEW_CELLS = 2**18  # of terms and targets; a table of no more may be read again
+LEADING_ROWS = (2**10, 2**16)
+MOST_CELLS = 2**22  # at a time
 EXACT_FIT = 1e-13  # residuals below this share of y are only rounding
 
 
@@ -61,10 +63,12 @@ def durbin_watson(
 
     dataset, first = model.sized(dataset), dataset.first
     width = max(dataset.gather(dataset.width))
-    leading = min(max(LEADING_CELLS // width, LEADING_ROWS[0]), LEADING_ROWS[1])
-    on_host = first and not isinstance(first.y, jax.Array)
-    own = dataset.of(first.take(slice(leading))).scan(of_block) if first and on_host else ()
-    run = dataset.gather(joined(own))[0]
+    leading = min(max(FEW_CELLS // width, LEADING_ROWS[0]), LEADING_ROWS[1])
+    pieces: Iterable[Block] = ()
+    if first and not isinstance(first.y, jax.Array):
+        pieces = first.take(slice(leading)).pieces(max(1, MOST_CELLS // width))
+    with single_threaded_blas():
+        run = dataset.gather(joined(map(of_block, pieces)))[0]
     if (not run or run.rows < rows) and (every_row or rows * width <= FEW_CELLS):
         run = joined(dataset.gather(joined(dataset.scan(of_block))))
     if not run or run.rows < 2:

@@ -13,7 +13,7 @@ from gdjax.design.matrix import DesignMatrix, Products
 from gdjax.linalg.arrow import Arrow, ArrowFactor
 from gdjax.model.inference import sandwich
 from gdjax.model.inference.arrow import Form, inverse_hessian
-from gdjax.model.inference.dependent import Matrix, Scored, by_cluster, newey_west
+from gdjax.model.inference.dependent import Scored, by_cluster, newey_west
 from gdjax.solvers.evaluate import CELLS, differentiate
 from gdjax.solvers.large.minimum import Landing
 from gdjax.solvers.large.passes import row_weights
@@ -90,13 +90,13 @@ class Passes(NamedTuple):
         root = inverse_hessian(meat.diagonal * factor).sparse
         return self._sandwiched(root, meat @ self.bread.axes * factor)
 
-    def _of_square(self, meat: Matrix) -> Form:
-        """H⁻¹·M·H⁻¹, from a dense or sparse M."""
+    def _of_square(self, meat: SciPyMatrix) -> Form:
+        """H⁻¹·M·H⁻¹, from a sparse M."""
         from scipy.sparse import csr_array
 
         inverse = self.bread.inverse[:, None]
         form = self._sandwiched(csr_array((len(inverse), 0)), meat @ self.bread.axes)
-        square = csr_array(meat).multiply(inverse).multiply(inverse.T).tocsr()
+        square = meat.multiply(inverse).multiply(inverse.T).tocsr()
         square.eliminate_zeros()
         return form._replace(square=square)
 
