@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from gdjax.arrays import EPS, Tree
+from gdjax.arrays import EPS, Array, Tree
 from gdjax.data import devices as on_device
 from gdjax.data import known_answer, rates, shards
 from gdjax.data.block import Block, Source, joined
@@ -33,6 +33,7 @@ HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum acc
 MOST_CELLS = 2**24  # however few rows that leaves in a block
 OUTPUT_SHARE = 4  # a block has at least this many cells for each cell of its sums
 FEW_PRODUCTS = 2**32  # in a pass, that any machine is done with before its rates could be measured
+ROW_COPIES = 8  # that a precise product may hold at once
 TPU_ROUNDOFF = 2.0**-44  # a pair of float32 holds 48 bits, and its arithmetic loses a few
 
 
@@ -59,9 +60,9 @@ class Dataset:
 
     def read(self) -> Iterator[Block]:
         """This host's rows, as NumPy blocks."""
-        return chain.from_iterable(map(shards.on_host, self._blocks()))
+        return chain.from_iterable(map(shards.on_host, self.blocks()))
 
-    def _blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Block]:
         """This host's blocks, wherever they lie."""
         if self.first is None:
             return iter(())
@@ -97,6 +98,14 @@ class Dataset:
     @cached_property
     def _sender(self) -> on_device.Sender:
         return on_device.Sender()
+
+    @property
+    def in_place(self) -> Block | None:
+        """All the rows, if they are one array on devices with true float64 that work on them."""
+        first, whole = self.first, self.gather is alone and not self.source.calls_user
+        if not (whole and first and isinstance(first.X, jax.Array)):
+            return None
+        return first if shards.lies_on(first, self.exact.placement) else None
 
     @property
     def device(self) -> str:
@@ -150,6 +159,10 @@ class Dataset:
         """Passes over only these host rows, such as a sample."""
         return Dataset(replace(self.source, read=lambda: iter([block])), self.width, devices=[])
 
+    def holding(self, block: Block) -> "Dataset":
+        """The same passes, over only this block."""
+        return replace(self, source=replace(self.source, read=lambda: iter([block])))
+
     def changed(self, change: Callable[[Iterator[Block]], Iterable[Block]]) -> "Dataset":
         """Passes over what `change` makes of this host's blocks."""
         source = replace(self.source, read=lambda: iter(change(self.read())))
@@ -185,7 +198,7 @@ class Dataset:
             if shards.is_accelerator(device := self.placement[0]):
                 most_rows = MOST_TERMS if precise else most_rows
                 tiling = on_device.tiling(device, self.width, self.output, most_rows, at_once)
-            blocks = self._sender.blocks(self._blocks, self.placement)
+            blocks = self._sender.blocks(self.blocks, self.placement)
             sums = on_device.sum_blocks(bound, blocks, args, tiling)
         else:
             sums = self._on_threads(
@@ -195,6 +208,12 @@ class Dataset:
             )
         total: Sums = self.total(sums, (args, repr(static)))
         return total
+
+    def of_each_row(self, work: Callable[..., Any], *args: Any, **static: Any) -> Iterator[Array]:
+        """work(X, *args, **static) for chunks of the rows `in_place`. Only results leave them."""
+        height = max(1, on_device.WORK_CELLS // ROW_COPIES // self.width)
+        assert self.first is not None
+        return shards.mapped(_bound(work, **static), self.first.X, args, height)
 
     def total(self, sums: Iterable[Sums], about: Tree = None) -> Sums:
         """Of every host's sums. `about` is what the hosts must agree on."""

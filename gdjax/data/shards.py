@@ -5,7 +5,7 @@ only X is split by columns. Its X and y may have one dimension, since a reshape 
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -172,6 +172,31 @@ def _beside(part: Array | None, X: jax.Array) -> Array | None:
 def _bounds(index: Sequence[slice], shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
     slices = (*index, *[slice(None)] * (len(shape) - len(index)))
     return tuple(along.indices(size)[:2] for along, size in zip(slices, shape, strict=True))
+
+
+def beside_rows(part: NDArray[Any], block: Block) -> jax.Array:
+    """One value for each row of a block on devices, sent to where that row lies."""
+    with own_settings():
+        sent: jax.Array = jax.device_put(part, NamedSharding(mesh_of(block), P("rows")))
+    return sent
+
+
+def mapped(
+    work: Callable[..., jax.Array], X: jax.Array, args: Any, height: int
+) -> Iterator[NDArray[Any]]:
+    """work(rows, *args) in row order, on the devices that hold whole rows of X."""
+    for shard in sorted(X.addressable_shards, key=lambda shard: _bounds(shard.index, X.shape)):
+        count = min(height, rows := len(shard.data))
+        for start in range(0, rows, count):
+            first = min(start, rows - count)  # the last chunk overlaps, so one shape is compiled
+            with own_settings():
+                found = np.asarray(_on_rows(work, shard.data, first, count, args))
+            yield found[start - first :]
+
+
+@partial(jax.jit, static_argnames=("work", "count"))
+def _on_rows(work: Callable[..., jax.Array], X: jax.Array, at: int, count: int, args: Any) -> Any:
+    return work(jax.lax.dynamic_slice_in_dim(X, at, count).reshape(count, -1), *args)
 
 
 def on_host(block: Block) -> Iterator[Block]:
