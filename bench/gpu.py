@@ -42,10 +42,10 @@ def run_part(part, small, seconds):
 
 def run_all(small, path):
     """Whether every check passed and gdjax gave the right answer in every case."""
-    parts, report = ["checks", *(SMALL_CASES if small else CASES)], {}
+    parts, report = ["checks", *(SMALL_CASES if small else CASES), "models"], {}
     end = time.monotonic() + SECONDS
     for done, part in enumerate(parts):
-        share = 1 / 3 if part == "checks" else 1 / (len(parts) - done)
+        share = 1 / 4 if part == "checks" else 1 / (len(parts) - done)
         report[part] = list(run_part(part, small, share * (end - time.monotonic())))
         print(f"\n{part}", *map(json.dumps, report[part]), sep="\n", flush=True)
         path.write_text(json.dumps(report, indent=1))
@@ -72,7 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default="gpu.json", help="where to write the results")
     parser.add_argument("--small", action="store_true", help="tiny sizes, on any device")
-    parser.add_argument("--part", help="only 'checks' or one ROWSxCOLUMNS:DTYPE, as lines of JSON")
+    parser.add_argument("--part", help="only 'checks', 'models' or one ROWSxCOLUMNS:DTYPE")
     parser.add_argument("--compile-only", action="store_true", help="counts; needs no card")
     options = parser.parse_args()
     if options.compile_only:
@@ -83,12 +83,17 @@ def main():
 
     import jax
 
-    from bench import gpu_checks, gpu_timings
+    from bench import gpu_checks, gpu_models, gpu_timings
 
     if jax.default_backend() != "gpu" and not options.small:
         sys.exit("JAX finds no GPU; --small runs on a CPU")
-    checking = options.part == "checks"
-    for record in gpu_checks.run() if checking else gpu_timings.run(options.part, options.small):
+    if options.part == "checks":
+        records = gpu_checks.run()
+    elif options.part == "models":
+        records = gpu_models.run(options.small)
+    else:
+        records = gpu_timings.run(options.part, options.small)
+    for record in records:
         print(json.dumps(record), flush=True)
 
 

@@ -58,7 +58,7 @@ def oracle(X, y, theta):
     return [part.sum(axis=0) / len(X) for part in sums]
 
 
-def timed(name, make, truth, floor=None, rounds=3):
+def timed(name, make, truth, floor=None, rounds=3, right=RIGHT):
     """One record. `make` returns the function to time, and whatever goes wrong is recorded."""
     try:
         timing = race({name: make()}, rounds)[name]
@@ -68,7 +68,7 @@ def timed(name, make, truth, floor=None, rounds=3):
         return {"name": name, "failed": f"{type(error).__name__}: {error}"[:300]}
     error = float(abs(timing.result - truth).max() / abs(truth).max())
     record = {"name": name, "first_s": timing.first, "warm_s": timing.warm}
-    record |= {"error": error if np.isfinite(error) else None, "ok": error <= RIGHT}
+    record |= {"error": error if np.isfinite(error) else None, "ok": error <= right}
     return record | ({"floor_s": floor, "share_of_floor": floor / timing.warm} if floor else {})
 
 

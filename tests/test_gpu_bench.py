@@ -13,7 +13,9 @@ from bench import billion, gpu, gpu_peers, gpu_timings
 def test_the_small_run_checks_and_then_times_everything(tmp_path):
     command = [sys.executable, "-m", "bench.gpu", "--small", "--json", tmp_path / "out.json"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
-    (_, *checks), (rates, *timings) = json.loads((tmp_path / "out.json").read_text()).values()
+    report = json.loads((tmp_path / "out.json").read_text())
+    (_, *checks), (rates, *timings), models = report.values()
+    assert [record["ok"] for record in models] == [True] * 5
     assert [check["ok"] for check in checks] == [True] * 6
     assert rates["copy_bytes_per_s"] > 0
     ours, peers = timings[:4], timings[4:]

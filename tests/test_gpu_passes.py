@@ -74,6 +74,15 @@ def test_another_loss_in_tiles(on_gpu):
     np.testing.assert_allclose([fit.theta, fit.stderr], [host.theta, host.stderr], rtol=1e-8)
 
 
+def test_a_row_with_a_score_but_no_curvature_still_counts(on_gpu):
+    X, y, _ = map(np.copy, problem())
+    y = y > y.mean()
+    X[1, 0], y[1] = -700, True
+    fit, host = (gdjax.fit(rows, y, loss="logistic") for rows in (put(X), X))
+    assert "convex" not in on_gpu[-1][0].keywords
+    np.testing.assert_allclose([fit.theta, fit.stderr], [host.theta, host.stderr], rtol=1e-7)
+
+
 def test_a_hessian_is_summed_again_if_a_shortcut_fails(on_gpu, monkeypatch):
     X, y, _ = problem()
     y, host = y > y.mean(), gdjax.fit(X, y > y.mean(), loss="logistic")

@@ -18,7 +18,7 @@ from gdjax.linalg.fusion import fused
 
 MOST_TEMPORARIES = 2**30  # bytes on an accelerator
 TALLER = 4  # times, that tiles may grow so that their sums fit
-SPARE_TILES = 4  # may be left over from the chunks, to be summed with the last rows
+SPARE_TILES = 16  # may be left over from the chunks, to be summed with the last rows
 
 # Tuning tries each product on copies of its operands, which here would be all of X.
 AT_ONCE: dict[str, Any] = {"xla_gpu_autotune_level": 0}

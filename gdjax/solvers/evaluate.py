@@ -27,6 +27,7 @@ from gdjax.solvers.problem import LossSums, Problem
 
 CELLS = 2**20  # large blocks, since each costs a call into XLA
 LEAST_ROWS = 256  # blocks are padded to a power of two from this on, so few shapes are compiled
+LEAST_CURVATURE = 1e-100  # beside a score, so that their ratio cannot overflow
 MOST_CANCELLING = 300  # beyond it a Hessian summed in the design would keep under 11 digits
 
 
@@ -109,7 +110,7 @@ class _Sums(NamedTuple):
     hessian: Array | None = None
     sides: Array | None = None
     probed: Array | None = None  # see `single.times`
-    left_out: Array | None = None  # the curvature below 0, if the Hessian was summed without it
+    left_out: Array | None = None  # the derivatives of rows that were wrongly taken as convex
 
 
 def loss_sums(
@@ -129,7 +130,7 @@ def loss_sums(
     """In the design's columns or, given a whitener, in the whitened ones.
 
     Two shortcuts serve a GPU, and the caller checks both. With `probes` the Hessian is summed in
-    float32. With `convex` no curvature is expected below 0, so one copy of the columns will do.
+    float32. With `convex` every curvature should be above 0, so one product gives all.
     """
     block = design.weighed(block)
     terms = design.expand(block.X, slices > 0)
@@ -140,6 +141,14 @@ def loss_sums(
         h = y + (h - y) / stretch
     sums, scores, curvatures = differentiate(h, block, pivot, loss, second)
     columns = terms if whitener is None else rounded(combine(terms, whitener, slices))
+    if convex and fusing():
+        curves = curvatures > LEAST_CURVATURE * abs(scores)
+        root = jnp.sqrt(jnp.where(curves, curvatures, 0))
+        both = side_by_side(columns, (scores / jnp.where(curves, curvatures, 1))[None], root)
+        square = matmul(both.T, both)[1:-1]
+        missed = jnp.where(curves, 0, abs(curvatures) + abs(scores)).sum()
+        hessian, sides = square[:, 1:-1], square[:, 0]
+        return _Sums(sums, scores.sum(), square[:, -1], hessian, sides, left_out=missed)
     found = _Sums(sums, scores.sum(), _along(columns, scores))
     if not second:
         return found
@@ -147,10 +156,6 @@ def loss_sums(
         hessian = single.square(columns * curvatures[None], columns)
         probed = single.times(columns, curvatures, probes)
         return found._replace(hessian=hessian, sides=_along(columns, curvatures), probed=probed)
-    if convex and fusing():
-        both = side_by_side(columns, columns[:0], jnp.sqrt(curvatures.clip(0)))
-        square, below = matmul(both.T, both), jnp.minimum(curvatures, 0).sum()
-        return found._replace(hessian=square[1:, 1:], sides=square[1:, 0], left_out=-below)
     if namespace(curvatures) is np and (curvatures >= 0).all():
         left = right = columns * np.sqrt(curvatures)  # a symmetric product is half the work
     else:
@@ -215,7 +220,7 @@ class Evaluator:
         if found is None:
             found = summed(convex=second and self.problem.loss.likelihood is not None)
         sums = LossSums(*found.of_loss)
-        if found.left_out is not None and found.left_out > EPS * abs(sums.curvature):
+        if found.left_out is not None and not found.left_out <= EPS * abs(sums.curvature):
             found = summed()
         gradient = into_z @ np.append(found.score, found.gradient)[:, None] / sums.weight
         hessian = into_z @ _hessian(found) @ into_z.T / sums.weight if second else None

@@ -65,7 +65,8 @@ def _in_blocks(
     """One loop. Slicing a part copies nothing, but a derivative in it is cheap only if scanned."""
     m = len(rows.X)
     count = math.ceil(m / _height(rows, width))
-    height = math.ceil(m / count)
+    # On an accelerator, XLA would copy a block to pad it, unless its height is a power of two.
+    height = _height(rows, width) if on_accelerator() else math.ceil(m / count)
     if count == 1:
         return work(rows, None, *args)
 
