@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 
-from gdjax.arrays import Floats
+from gdjax.arrays import Array, Floats
 from gdjax.core.losses import Loss
 from gdjax.data.block import Block, Source, outside
 from gdjax.data.compact import Compact, densely
@@ -94,11 +95,24 @@ def checked(dataset: Dataset, loss: Loss, work: Callable[[Block], Result]) -> It
 def check_rows(dataset: Dataset, loss: Loss) -> None:
     """Raise at the first unusable value, or if no row has any weight."""
     dataset = dataset.resized(row_cells(dataset.first) + 1 if dataset.first else 1)
+    if dataset.in_place:
+        sound, rows = dataset.reduce(_sound_rows, np.array(loss.domain))
+        if sound == rows > 0:
+            return
     counts = list(
         checked(dataset, loss, lambda block: block.weights is None or block.weights.any())
     )
     if not any(dataset.gather(any(counts))):
         raise DataError(NO_WEIGHT)
+
+
+def _sound_rows(block: Block, domain: Array) -> tuple[Array, Array]:
+    """On a device: how many of the rows that count can be used, and how many there are."""
+    weights = jnp.ones(len(block.X)) if block.weights is None else block.weights
+    parts = [block.X, block.y, *(part[:, None] for part in block[2:] if part is not None)]
+    sound = jnp.stack([jnp.isfinite(part).all(axis=1) for part in parts]).all(axis=0)
+    sound &= ((block.y >= domain[0]) & (block.y <= domain[1])).all(axis=1)
+    return (sound & (weights > 0)).sum(), (weights != 0).sum()
 
 
 def _merge(surveys: Iterable[Survey]) -> Survey:

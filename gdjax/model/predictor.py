@@ -13,8 +13,9 @@ from gdjax.data.block import Block, Column, Reading, Roles, Source
 from gdjax.data.compact import Compact
 from gdjax.data.dataset import Dataset
 from gdjax.data.offsets import moved_to_y
+from gdjax.data.shards import mesh_of, whole
 from gdjax.design.design import Design
-from gdjax.design.scaling import first_fault
+from gdjax.design.scaling import check_rows, first_fault
 from gdjax.errors import DataError
 from gdjax.io.source import open_as
 from gdjax.io.table import is_table
@@ -42,7 +43,7 @@ class Predictor:
 
     def linear(self, X: Array | Compact) -> Floats:
         """h (b, k) in the user's units."""
-        return np.asarray(self.design.targets.undo(self.design.values(X, self.beta, self.slices)))
+        return np.asarray(_linear(X, self.design, self.beta, self.slices))
 
     def roles(self, weights: Any, offset: Any) -> Roles:
         return Roles(
@@ -90,9 +91,29 @@ class Predictor:
             half_width = reach(block.X)
             return np.stack([h, h - half_width, h + half_width]), fault
 
+        dataset = self.sized(Dataset(rows, 1))
+        if reach is None and (block := dataset.in_place) and mesh_of(block).shape["columns"] == 1:
+            yield from self._in_place(dataset, block)
+            return
         seen = 0
-        for ends, fault in self.sized(Dataset(rows, 1, devices=[])).scan(evaluate):
+        for ends, fault in dataset.scan(evaluate):
             if fault:
                 raise DataError(f"row {seen + fault[0]}, {fault[1]}")
             seen += ends.shape[1]
             yield ends
+
+    def _in_place(self, dataset: Dataset, block: Block) -> Iterator[Floats]:
+        """The same, where X lies on devices and stays there."""
+        offset, seen, checked = None if block.offset is None else whole(block.offset), 0, False
+        for linear in dataset.of_each_row(_linear, self.design, self.beta, slices=self.slices):
+            h = np.array(linear)
+            h += 0 if offset is None else offset[seen : seen + len(h), None]
+            seen += len(h)
+            if not (checked or np.isfinite(h).all()):
+                check_rows(dataset, self.loss)  # raises if the rows are at fault
+                checked = True
+            yield h[None]
+
+
+def _linear(X: Array | Compact, design: Design, beta: DoubleDouble, slices: int) -> Any:
+    return design.targets.undo(design.values(X, beta, slices))

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from gdjax.arrays import EPS, Floats, matmul
+from gdjax.arrays import EPS, Array, Floats, matmul
 from gdjax.core.losses import squared
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
@@ -19,9 +19,10 @@ from gdjax.design.design import Design
 from gdjax.design.scaling import SURVEY_ROWS, choose_design, survey, survey_all
 from gdjax.design.terms import Terms
 from gdjax.linalg.factors import cholesky
-from gdjax.solvers.gram import Gram, root_weights
+from gdjax.solvers.gram import Gram, root_weights, side_by_side
 
 CELLS = 2**20  # large blocks, since each costs a factorisation for every fold
+MOST_PASSES = 32  # over rows on devices; with more groups, the rows come to the host
 CHOLESKY_ERROR = 1e-10  # the most at which it may take the place of QR
 WIDE = 16  # columns from which Cholesky is so much faster than QR that it is worth a try
 
@@ -32,11 +33,16 @@ def merged(*tables: Floats) -> Floats:
     height, width = rows.shape
     if height <= width:
         return rows
-    if height > 2 * width >= 2 * WIDE and np.isfinite(square := matmul(rows.T, rows)).all():
-        factor, whitener, slack, sizes = cholesky(square, EPS)
-        if slack * np.square(sizes[:, None] * whitener).sum() < CHOLESKY_ERROR:
-            return factor
-    return np.asarray(np.linalg.qr(rows, mode="r"))
+    factor = _factor(matmul(rows.T, rows)) if height > 2 * width >= 2 * WIDE else None
+    return np.asarray(np.linalg.qr(rows, mode="r")) if factor is None else factor
+
+
+def _factor(square: Floats) -> Floats | None:
+    """Cholesky's, if it keeps enough digits."""
+    if not np.isfinite(square).all():
+        return None
+    factor, whitener, slack, sizes = cholesky(square, EPS)
+    return factor if slack * np.square(sizes[:, None] * whitener).sum() < CHOLESKY_ERROR else None
 
 
 def gram_of(table: Floats, design: Design, rows: int) -> Gram:
@@ -47,7 +53,27 @@ def gram_of(table: Floats, design: Design, rows: int) -> Gram:
     return Gram(design, *means, weight, rows, log_weight=0, roundoff=EPS, drift=0)
 
 
+def _square(block: Block, design: Design, group: Array) -> Array:
+    block = design.weighed(block)
+    terms, targets = design.expand(block.X), design.targets.apply(block.y, exact=False)
+    columns: Array = side_by_side(terms, targets, root_weights(block) * (block.groups == group))
+    return matmul(columns.T, columns)
+
+
+def _in_place(dataset: Dataset, design: Design, groups: int) -> list[Floats] | None:
+    """From a pass for each group on the devices, unless a table needs the digits of QR."""
+    tables = []
+    for group in range(groups):
+        table = _factor(np.asarray(dataset.reduce(_square, design, np.array(group))))
+        if table is None:
+            return None
+        tables.append(table)
+    return tables
+
+
 def tabulate(dataset: Dataset, design: Design, groups: int) -> list[Floats]:
+    if groups <= MOST_PASSES and dataset.in_place and (found := _in_place(dataset, design, groups)):
+        return found
     p = design.terms.count
     width = p + len(design.targets.scale)
 

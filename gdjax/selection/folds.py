@@ -12,7 +12,7 @@ import numpy as np
 from gdjax.arrays import Bools, Ints
 from gdjax.data.block import Block
 from gdjax.data.dataset import Dataset
-from gdjax.data.shards import row_cells
+from gdjax.data.shards import beside_rows, row_cells, whole
 from gdjax.design.terms import Terms, shared_terms
 from gdjax.errors import DataError
 
@@ -42,10 +42,16 @@ class Folds:
             for column, end in zip(source.source.columns, ends, strict=True)
             if column.kind == "category"
         ]
+        self._dealt: Block | None = None  # all but X, where that stays on its devices
+        if placed := source.in_place:
+            rest = placed._replace(X=None).map(whole)._replace(X=np.empty((len(placed.X), 0)))
+            (self._dealt,) = self._read([rest])
+            groups = beside_rows(np.asarray(self._dealt.groups), placed)
+            self.dataset = source.holding(placed._replace(groups=groups))
 
-    def _read(self) -> Iterator[Block]:
+    def _read(self, blocks: Iterable[Block] | None = None) -> Iterator[Block]:
         """The first pass also counts, in each group, the rows and those of each level."""
-        blocks = self._deal(self._source.read())
+        blocks = self._deal(iter(blocks or self._source.read()))
         if self._counts is not None:
             yield from blocks
             return
@@ -137,6 +143,11 @@ class Folds:
         return self._only(chosen)
 
     def _only(self, chosen: Callable[[Block], Bools]) -> Dataset:
+        if self._dealt and (placed := self.dataset.in_place):
+            own = self._dealt.weights
+            weights = np.where(chosen(self._dealt), np.float32(1) if own is None else own, 0)
+            return self.dataset.holding(placed._replace(weights=beside_rows(weights, placed)))
+
         def read() -> Iterator[Block]:
             pieces = (
                 piece
@@ -222,7 +233,7 @@ def _check_count(count: int, rows: int) -> None:
 
 
 def _length(dataset: Dataset) -> int:
-    return sum(len(block.X) for block in dataset.read())
+    return sum(len(block.X) for block in dataset.blocks())
 
 
 def _first_window(blocks: Iterator[Block], most: int) -> tuple[list[Block], int]:

@@ -192,6 +192,8 @@ class Validation:
 
 
 def _kept(dataset: Dataset) -> Dataset:
+    if dataset.in_place:
+        return dataset
     blocks = list(dataset.read())
     blocks = [joined(blocks)] if blocks else []
     return replace(dataset, source=replace(dataset.source, read=lambda: iter(blocks)))

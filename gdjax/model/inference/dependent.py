@@ -122,54 +122,57 @@ def ways_of(source: Source, codes: Ints) -> list[Ints]:
     return [first, second] if source.second_groups else [first]
 
 
-def by_cluster(
-    dataset: Dataset, score: Callable[[Block], Scored], observations: float, rank: int
-) -> tuple[Clustered, Any]:
-    """With the sums. Two ways count twice the rows that share both labels, which is their overlap.
+def by_cluster(dataset: Dataset, score: Callable[[Block], Scored]) -> tuple["Totals", Any]:
+    """The total scores of the rows that share every label; and the sums."""
+
+    def totals(scored: Scored) -> list[Totals]:
+        return [Totals(np.asarray(scored.groups, np.int64), list(scored.scores)).merged()]
+
+    def join(earlier: list[Totals], later: list[Totals]) -> list[Totals]:
+        parts = earlier + later
+        waiting = sum(len(part.codes) for part in parts[1:])
+        return parts if waiting < max(FEW_GROUPS, len(parts[0].codes)) else [Totals.of(parts)]
+
+    parts, sums = _in_order(dataset, score, totals, join, CELLS)
+    return Totals.of(parts), sums
+
+
+def clustered(cells: "Totals", source: Source, observations: float, rank: int) -> Clustered:
+    """Two ways count twice the rows that share both labels, which is their overlap.
 
     Each set of G totals is scaled by G / (G − 1) · (n − 1) / (n − rank), as a variance.
     """
 
-    def totals(scored: Scored) -> list[_Totals]:
-        return [_Totals(np.asarray(scored.groups, np.int64), list(scored.scores)).merged()]
-
-    def join(earlier: list[_Totals], later: list[_Totals]) -> list[_Totals]:
-        parts = earlier + later
-        waiting = sum(len(part.codes) for part in parts[1:])
-        return parts if waiting < max(FEW_GROUPS, len(parts[0].codes)) else [_Totals.of(parts)]
-
-    def corrected(found: _Totals) -> list[Matrix]:
+    def corrected(found: Totals) -> list[Matrix]:
         if (count := len(found.codes)) < 2:
             raise DataError("clustered errors need at least 2 clusters")
         factor = math.sqrt(count / (count - 1) * (observations - 1) / (observations - rank))
         return [rows * factor for rows in found.rows]
 
-    parts, sums = _in_order(dataset, score, totals, join, CELLS)
-    cells = _Totals.of(parts)
-    ways = [_Totals(codes, cells.rows).merged() for codes in ways_of(dataset.source, cells.codes)]
+    ways = [Totals(codes, cells.rows).merged() for codes in ways_of(source, cells.codes)]
     added = [_stacked(own) for own in zip(*map(corrected, ways), strict=True)]
     overlap = corrected(cells) if len(ways) > 1 else []
-    return Clustered(added, overlap, tuple(len(way.codes) for way in ways)), sums
+    return Clustered(added, overlap, tuple(len(way.codes) for way in ways))
 
 
-class _Totals(NamedTuple):
+class Totals(NamedTuple):
     """Only the codes that occur have a row, since two ways of clustering allow very many."""
 
     codes: Ints
     rows: list[Matrix]
 
     @staticmethod
-    def of(parts: list["_Totals"]) -> "_Totals":
+    def of(parts: list["Totals"]) -> "Totals":
         codes, rows = zip(*parts, strict=True)
-        return _Totals(np.concatenate(codes), list(map(_stacked, zip(*rows, strict=True)))).merged()
+        return Totals(np.concatenate(codes), list(map(_stacked, zip(*rows, strict=True)))).merged()
 
-    def merged(self) -> "_Totals":
+    def merged(self) -> "Totals":
         from scipy.sparse import csc_array
 
         codes, places = np.unique(self.codes, return_inverse=True)
         entries = np.ones(len(places)), places, np.arange(len(places) + 1)
         adder = csc_array(entries, (len(codes), len(places))).tocsr()
-        return _Totals(codes, [adder @ rows for rows in self.rows])
+        return Totals(codes, [adder @ rows for rows in self.rows])
 
 
 def _stacked(parts: Sequence[Matrix]) -> Matrix:

@@ -13,7 +13,7 @@ from gdjax.design.matrix import DesignMatrix, Products
 from gdjax.linalg.arrow import Arrow, ArrowFactor
 from gdjax.model.inference import sandwich
 from gdjax.model.inference.arrow import Form, inverse_hessian
-from gdjax.model.inference.dependent import Scored, by_cluster, newey_west
+from gdjax.model.inference.dependent import Scored, by_cluster, clustered, newey_west
 from gdjax.solvers.evaluate import CELLS, differentiate
 from gdjax.solvers.large.minimum import Landing
 from gdjax.solvers.large.passes import row_weights
@@ -170,7 +170,8 @@ class Passes(NamedTuple):
             marked = [[matrix.sandwich(curvatures * marks**n) for n in (1, 2)] for marks in ways]
             return Scored(self._along(rows), block.groups, marked)
 
-        found, marked = by_cluster(dataset, score, count, self.judge.rank)
+        cells, marked = by_cluster(dataset, score)
+        found = clustered(cells, dataset.source, count, self.judge.rank)
         within = hstack([self._within_one_cluster(*map(self.arrow, way)) for way in marked], "csr")
         lost = Form(within, 0.0) if within.shape[1] else None
         if sandwich.too_few(found.clusters, self.judge.rank - within.shape[1]):

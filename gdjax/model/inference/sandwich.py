@@ -4,9 +4,11 @@ Between two inverse Hessians it is the sandwich estimate of θ's covariance. It 
 direction that one row or cluster fits by itself, since the scores there are 0 whatever the noise.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from gdjax.arrays import EPS, Array, Floats, matmul, namespace
@@ -15,7 +17,14 @@ from gdjax.data.block import Block, Source
 from gdjax.data.dataset import Dataset
 from gdjax.design.design import Design, combine
 from gdjax.linalg.double_double import Precise, rounded
-from gdjax.model.inference.dependent import Scored, by_cluster, newey_west, ways_of
+from gdjax.model.inference.dependent import (
+    Scored,
+    Totals,
+    by_cluster,
+    clustered,
+    newey_west,
+    ways_of,
+)
 from gdjax.model.inference.kinds import HAC, Kind
 from gdjax.solvers.evaluate import differentiate
 from gdjax.solvers.gram import root_weights
@@ -26,6 +35,7 @@ LEVERAGE_POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0}  # of 1 − l
 # A leverage this near to 1 is 1. A whitener has 10 digits, and a Hessian on many rows about 6.
 LEVERAGE_ERROR, LEVERAGE_ERROR_BY_HESSIAN = 1e-9, 1e-5
 ONE_CLUSTER = 1e-12  # a mean squared residual of the marks below this is rounding
+MOST_TOTALS = 2**24  # of clusters times coefficients, that are summed on a device
 FEW_CLUSTERS = 10  # with fewer, 95% intervals cover under 92% even for a single coefficient
 
 
@@ -182,7 +192,50 @@ def by_dependent_rows(minimum: Minimum, whitener: Precise, curved: bool, kind: K
         return _rows(block, design, beta, whitener, loss, curved, whitening.slices)
 
     sample = Sample(problem.dataset, design, loss, minimum.weight, minimum.observations)
-    return sample.meat(rows_of, kind, whitening.rank, curved)
+    source = problem.dataset.source
+    count = len(source.groups) * max(1, len(source.second_groups))
+    output = count * whitening.rank * len(design.targets.scale)
+    if isinstance(kind, HAC) or output > MOST_TOTALS or not problem.dataset.in_place:
+        return sample.meat(rows_of, kind, whitening.rank, curved)
+    codes = np.arange(count)
+    marks = cluster_marks(source)(codes)
+    totals, counts, moments = problem.dataset.resized(problem.dataset.width, output).reduce(
+        _cluster_sums,
+        *(design, beta, whitener, np.asarray(minimum.weight), loss, marks),
+        curved=curved,
+        slices=whitening.slices,
+    )
+    cells = Totals(codes[counts > 0], list(totals[counts > 0].swapaxes(0, 1)))
+    return sample.of_totals(cells, moments, whitening.rank)
+
+
+def _cluster_sums(
+    block: Block,
+    design: Design,
+    beta: Precise,
+    whitener: Precise,
+    weight: Array,
+    loss: Loss,
+    marks: list[Array],
+    *,
+    curved: bool,
+    slices: int,
+) -> tuple[Array, Array, Any]:
+    """On a device: the total scores (G, k, r) and the rows of every code, and the moments."""
+    block = design.weighed(block)
+    rows, codes = _rows(block, design, beta, whitener, loss, curved, slices), block.groups
+    total = partial(jax.ops.segment_sum, segment_ids=codes, num_segments=len(marks[0]))
+    scores = rows.scores.T[:, :, None] / weight * rows.columns.T[:, None]
+    counts = (root_weights(block) != 0).astype(int)
+    return total(scores), total(counts), _moments(rows, [way[codes] for way in marks], weight)
+
+
+def _moments(rows: Rows, marks: Sequence[Array], weight: Array | float) -> Any:
+    """Sums of products of the columns: with no marks, and with each way's marks once and twice."""
+    rooted = rows.columns * namespace(rows.columns).sqrt(abs(rows.curvatures) / weight)[None]
+    marked = [rooted * way[None] for way in marks]
+    products = [(matmul(rooted, each.T), matmul(each, each.T)) for each in marked]
+    return matmul(rooted, rooted.T), products
 
 
 class Sample(NamedTuple):
@@ -232,12 +285,14 @@ class Sample(NamedTuple):
 
         def score(block: Block) -> Scored:
             rows = rows_of(block := self.design.weighed(block))
-            rooted = rows.columns * np.sqrt(abs(np.asarray(rows.curvatures)) / self.weight)
-            marked = [rooted * marks for marks in marks_of(np.asarray(block.groups))]
-            products = [(matmul(rooted, each.T), matmul(each, each.T)) for each in marked]
-            return Scored(self._along(rows), block.groups, (matmul(rooted, rooted.T), products))
+            moments = _moments(rows, marks_of(np.asarray(block.groups)), self.weight)
+            return Scored(self._along(rows), block.groups, moments)
 
-        found, (plain, products) = by_cluster(self.dataset, score, self.observations, rank)
+        return self.of_totals(*by_cluster(self.dataset, score), rank)
+
+    def of_totals(self, cells: Totals, moments: Any, rank: int) -> Meat:
+        found = clustered(cells, self.dataset.source, self.observations, rank)
+        plain, products = moments
         within = []
         for crossed, marked in products:
             values, vectors = np.linalg.eigh(marked - crossed @ np.linalg.solve(plain, crossed))
