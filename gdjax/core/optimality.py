@@ -43,7 +43,11 @@ class Point(NamedTuple):
 
 
 def is_minimum(point: Point, ended: Array, lowest: Array) -> tuple[Array, Array]:
-    """The verdict, and the lowest J now known. A run that has `ended` will come no nearer."""
+    """The verdict, and the lowest J now known. A run that has `ended` will come no nearer.
+
+    At a minimum, J is the lowest yet, every entry of J′ turns around near θ, Newton's step is
+    within reach, and J falls neither along that step nor where it curves least.
+    """
     point = _snap_to_zero(point)
     radius, resolution = _radii(point)
     turns, noise = _probe(point, radius)

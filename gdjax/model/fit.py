@@ -72,7 +72,7 @@ def fit(
 
     Args:
         X: an array (m,) or (m, n), which may be sparse; a data frame, path, glob or `File`; or a
-            function that returns a fresh iterator of (X, y) or (X, y, weights) batches.
+            function that returns a fresh iterator of (X, y[, weights[, offset]]) batches.
         y: an array (m,) or (m, k), or the name or names of a table's target columns.
         formula: for a table, the target and the terms, as in "np.log(y) ~ x * group".
         features: a table's input columns; by default, all the others.
@@ -80,7 +80,7 @@ def fit(
         degree: for all numeric columns with their cross terms, or per column, as in {"hour": 3}.
         weights: one for each row, or the name of their column. Rows of weight 0 are left out.
         offset: a known part of each row's h, such as the log of an exposure; or its column's name.
-        loss: "squared", "huber", `huber(delta)`, "logistic", "poisson", "gamma",
+        loss: "squared", "huber", `huber(delta)`, "logistic", "multinomial", "poisson", "gamma",
             `tweedie(power)`, `quantile(q)`, a JAX function loss(prediction, y) that returns one
             value for each row, or such a function with its mean, as a `Loss`.
         standardize: penalise terms scaled to unit standard deviation.

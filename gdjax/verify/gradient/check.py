@@ -1,4 +1,10 @@
-"""Check derivatives with no step and no tolerance from the user."""
+"""Check derivatives with no step and no tolerance from the user.
+
+The rounding noise of f is measured first (`noise`). Central differences on a ladder of steps then
+give each derivative with an error bar, and their even part shows any kink (`differences`). A
+disagreement counts only if rounding cannot explain it (`judge`, `stairs`), nor the change to
+float64. A wrong factor would pass where the slope is 0, so such entries are checked beside x too.
+"""
 
 from dataclasses import replace
 from typing import Any
