@@ -37,6 +37,7 @@ def tables_only(monkeypatch):
 
 @pytest.fixture
 def short(monkeypatch):
+    monkeypatch.setattr("gdjax.selection.select.MOST_COMPACT_TABLED", 0)
     monkeypatch.setattr(auto_l1, "PATH_LENGTH", 3)
     monkeypatch.setattr(auto_l1, "LEAST_SHARE", 0.1)
 
@@ -104,9 +105,10 @@ def test_thetas_of_raw_powers_of_years_equal_fits(l2):
         assert_allclose(thetas[0], np.pad(theta, (0, 10 - degree)), rtol=1e-6)
 
 
+@pytest.mark.usefixtures("tables_only")
 @pytest.mark.parametrize("case", ["wide", "repeated"])
 def test_dependent_columns_meet_the_optimality_conditions(case):
-    X, y = problem(20, 40) if case == "wide" else problem()
+    X, y = problem(30, 300) if case == "wide" else problem()
     X = X if case == "wide" else np.column_stack([X, X[:, :3], np.full(len(X), 3.0)])
     found = gdjax.select(X, y, l1="auto")
     l1, thetas = np.array(found.scores.l1)[:, None], found.thetas[0, 0]

@@ -15,7 +15,7 @@ from gdjax.core.preconditioned import Point
 from gdjax.solvers.coordinates import Coordinates
 from gdjax.solvers.table import Table
 
-MOST_STEPS = 40  # for one l1; more suggest that the set of zeros is going round in circles
+MOST_STEPS = 200  # for one l1; more suggest that the set of zeros is going round in circles
 LEAST_PIVOT = 1e-5  # of unit columns: a Cholesky factor with a smaller one has under 6 digits
 SETTLED = 1e-6  # the relative length of a last step, which then leaves an error of its square
 
@@ -54,9 +54,11 @@ def _by_newton(X: Floats, square: Floats, y: Floats, theta: Floats, l1: Floats) 
         downhill = (y - X @ theta) @ X
         if settled or not signs.any():
             rounding = GRADIENT_ROUNDING * EPS * (np.linalg.norm(y) + abs(theta).sum())
-            entering = (signs == 0) & (abs(downhill) > l1 + rounding)
-            if not entering.any():
+            excess = np.where(signs == 0, abs(downhill) - l1 - rounding, 0)
+            if not (entering := excess > 0).any():
                 return theta
+            # More coefficients than rows would have no Newton step.
+            entering[np.argsort(-excess)[max(1, len(X) - np.count_nonzero(signs)) :]] = False
             signs, factor = np.where(entering, np.sign(downhill), signs), None
         (active,) = signs.nonzero()
         if factor is None:

@@ -9,7 +9,9 @@ import numpy as np
 
 from gdjax.arrays import Floats
 from gdjax.core.arguments import real_number, whole_number
+from gdjax.data.compact import Compact
 from gdjax.data.dataset import Dataset
+from gdjax.design.terms import MOST_FACTORED
 from gdjax.errors import ConvergenceWarning, DataError, warn
 from gdjax.io.formula.syntax import sides
 from gdjax.io.frames import is_frame
@@ -27,6 +29,7 @@ from gdjax.selection.validate import Validation
 from gdjax.solvers.large.choice import cannot_compress, is_large
 from gdjax.solvers.plain_descent import check_size
 
+MOST_COMPACT_TABLED = 1024  # terms of categories or sparse columns, which a table expands
 TIE = 1e-9  # the relative difference below which two scores are equal
 
 
@@ -73,6 +76,9 @@ def select(
             check_size(dataset.rows_at_hand * largest.count)
         in_memory = is_frame(X) or bool(libsvm_paths(X)) or not (is_table(X) or callable(X))
         large = is_large(dataset, largest)
+        if large and len(lassos) != 1:  # a whole path repays a table that one fit would not
+            compact = isinstance(dataset.sample(1).X, Compact)
+            large = largest.count > (MOST_COMPACT_TABLED if compact else MOST_FACTORED)
         dataset = replace(dataset, width=max(width_of(rows, terms) for terms in models))
         dealt = (
             dealing.by_label(dataset)
