@@ -113,7 +113,7 @@ def _window_sums(columns: Floats, lags: int) -> Floats:
     totals = np.zeros((width, height + 2 * lags + 1))
     np.cumsum(columns, axis=1, out=totals[:, lags + 1 : lags + 1 + height])
     totals[:, lags + 1 + height :] = totals[:, lags + height, None]
-    return totals[:, lags + 1 :] - totals[:, : -lags - 1]
+    return np.asarray(totals[:, lags + 1 :] - totals[:, : -lags - 1])
 
 
 def ways_of(source: Source, codes: Ints) -> list[Ints]:
