@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from gdjax.arrays import EPS, Array, Tree
+from gdjax.core.losses import Loss
 from gdjax.data import devices as on_device
 from gdjax.data import known_answer, rates, shards
 from gdjax.data.block import Block, Source, joined
@@ -206,7 +207,8 @@ class Dataset:
                 height,
                 rounds=self.source.calls_user,
             )
-        total: Sums = self.total(sums, (args, repr(static)))
+        losses = [each for each in args if isinstance(each, Loss)]  # no leaf names them
+        total: Sums = self.total(sums, (args, repr((static, losses))))
         return total
 
     def of_each_row(self, work: Callable[..., Any], *args: Any, **static: Any) -> Iterator[Array]:
