@@ -113,7 +113,10 @@ def _ended(evaluate: Evaluator, path: Path) -> Run:
     end, error = evaluated(evaluate, path.point, True), math.inf
     if path.status == solver.CONVERGED:
         error = LAST_WIDTH
-    return Run([end.point], [end.cost], end.evaluation, error, None, path.status)
+    # The scores' mean square is known, where the rows on the fit would take sides by rounding.
+    q, sums = evaluate.problem.loss.parameter or 0, end.evaluation.sums
+    found = end.evaluation._replace(sums=sums._replace(score_squared=q * (1 - q) * sums.weight))
+    return Run([end.point], [end.cost], found, error, None, path.status)
 
 
 def _on_near_rows(evaluate: Evaluator, near: _Stages, path: Path, margin: float) -> Run | None:
