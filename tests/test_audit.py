@@ -138,7 +138,7 @@ def test_a_changed_theta_is_caught_where_the_normal_equation_cannot_judge(data):
 
 def test_a_wrong_gradient_is_caught():
     fit = gdjax.fit(X, Y)
-    slipped = replace(squared, function=lambda h, y: (h - y) ** 2 / 2 * (1 + 1e-8))
+    slipped = replace(squared, value=lambda h, y: (h - y) ** 2 / 2 * (1 + 1e-8))
     audit = replace(fit, model=replace(fit.model, loss=slipped)).verify(X, Y)
     assert failed(audit) == {"gradient"}
     assert audit["gradient"].digits == pytest.approx(8, abs=0.1)

@@ -159,7 +159,8 @@ def expected_curvature(minimum: Minimum, sums: LossSums) -> Curvature | None:
     # Keep only as much shape as stands out from noise. One with no curvature gets a row's worth.
     values, vectors = np.linalg.eigh(hessian / mean)
     distance = np.square(values - 1).sum()
-    kept = 1 - CAUTION * noise / distance if distance > CAUTION * noise else 0
+    noise *= 1 if problem.loss.kinked else CAUTION  # quantiles are for noise that varies with x
+    kept = 1 - noise / distance if distance > noise else 0
     level = without_drawn(np.ones(1), share)
     values = without_drawn(np.where(values > STEADY, values, 1 / rows), share) / level
     return Curvature(mean * float(level[0]), vectors * values**kept @ vectors.T)
