@@ -90,7 +90,8 @@ class Validation:
             if not np.isfinite(least):
                 least = zeroing_l1(self.folds.dataset, terms, self.options)
             largest = max(largest, least)
-        return path_from(largest, self.folds.rows < max(terms.count for terms in self.models))
+        rows = int(self.folds.training_rows.min())
+        return path_from(largest, rows < max(terms.count for terms in self.models))
 
     def errors(self, penalties: Floats) -> Floats:
         """(2, model, n, fold). A failed fit has inf, and a fold with nothing to validate NaN."""

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax.arrays import EPS, Array, Floats, matmul, namespace
@@ -224,7 +225,7 @@ def _cluster_sums(
     """On a device: the total scores (G, k, r) and the rows of every code, and the moments."""
     block = design.weighed(block)
     rows, codes = _rows(block, design, beta, whitener, loss, curved, slices), block.groups
-    total = partial(jax.ops.segment_sum, segment_ids=codes, num_segments=len(marks[0]))
+    total = partial(jax.ops.segment_sum, segment_ids=jnp.asarray(codes), num_segments=len(marks[0]))
     scores = rows.scores.T[:, :, None] / weight * rows.columns.T[:, None]
     counts = (root_weights(block) != 0).astype(int)
     return total(scores), total(counts), _moments(rows, [way[codes] for way in marks], weight)
@@ -232,7 +233,8 @@ def _cluster_sums(
 
 def _moments(rows: Rows, marks: Sequence[Array], weight: Array | float) -> Any:
     """Sums of products of the columns: with no marks, and with each way's marks once and twice."""
-    rooted = rows.columns * namespace(rows.columns).sqrt(abs(rows.curvatures) / weight)[None]
+    xp = namespace(rows.columns)
+    rooted = rows.columns * xp.sqrt(xp.abs(rows.curvatures) / weight)[None]
     marked = [rooted * way[None] for way in marks]
     products = [(matmul(rooted, each.T), matmul(each, each.T)) for each in marked]
     return matmul(rooted, rooted.T), products
