@@ -111,6 +111,7 @@ def test_chunks_shrink_until_their_temporaries_fit(on_gpu, monkeypatch):
     monkeypatch.setattr(program, "MOST_TEMPORARIES", 2**16)
     X, y, _ = problem()
     X, y = X[4:], y[4:]
+    monkeypatch.setattr(program, "AT_ONCE", {"no_such_option": True})
     np.testing.assert_allclose(gdjax.fit(put(X), put(y)).theta, least_squares(X, y), rtol=1e-9)
     with jax.enable_x64(True):
         assert program.compiled(*on_gpu[0]).memory_analysis().temp_size_in_bytes < 2**16

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
@@ -41,6 +42,7 @@ def sum_shards(
     work: Callable[..., Sums], block: Block, args: Tree, tiling: Tiling, mesh: Mesh
 ) -> Sums:
     """Σ work(tile, *args), for a block on a mesh from `shards`. It returns before it is done."""
+    args = jax.tree.map(np.asarray, args)  # so that they belong to no device
     sums: Sums = compiled(work, block, args, tiling, mesh)(block, args)
     return sums
 
@@ -69,7 +71,10 @@ def _compiled(
         return done, done.memory_analysis().temp_size_in_bytes
 
     for height in (tiling.height, TALLER * tiling.height) if tiling.at_once else ():
-        program, temporaries = attempt(tiling._replace(height=height, tiles=len(block.y)), AT_ONCE)
+        try:
+            program, temporaries = attempt(Tiling(height, len(block.y), fuses=True), AT_ONCE)
+        except jax.errors.JaxRuntimeError:  # this compiler may not know the options
+            break
         if temporaries < MOST_TEMPORARIES:
             return program
         if temporaries > TALLER * MOST_TEMPORARIES:
