@@ -4,6 +4,7 @@ A real fit runs on the host, on as many rows as it takes to choose the passes of
 of those passes is then compiled for the full number of rows. Nothing runs on a card.
 """
 
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 from unittest.mock import patch
@@ -16,13 +17,13 @@ import gdjax
 from bench.gpu_counts import Counts, h100
 from bench.timing import print_table
 from gdjax.data import devices, program, shards
-from gdjax.data.dataset import Dataset
+from gdjax.data.dataset import THINNED_CELLS, Dataset
 
 SHAPES = ((10**8, 32), (2 * 10**7, 128), (90_000_001, 37))
 DTYPES = ("float32", "float64")
 MEAN = 10  # of each column, so that every pass has to shift them
 CELLS = 2**23  # from which least squares chooses the passes of any longer table
-LOSS_CELLS = 2**26  # from which another loss has its largest sample
+LOSS_CELLS = 8 * THINNED_CELLS  # from which another loss has its largest samples
 
 
 class Table(NamedTuple):
@@ -44,14 +45,21 @@ class Table(NamedTuple):
     def y(self):
         return MEAN + self.signal + self.noise
 
+    @property
+    def classes(self):
+        return (self.y > MEAN).astype(self.X.dtype)
+
 
 def passes_of(X, y, **options):
     """Each pass of a fit over all its rows: the dataset, and the arguments of its `reduce`."""
+    return [each for each in _recorded(X, y, **options) if len(each[0].first.X) == len(X)]
+
+
+def _recorded(X, y, **options):
     found, reduce = [], Dataset.reduce
 
     def recording(dataset, *args, **static):
-        if len(dataset.first.X) == len(X):
-            found.append((dataset, args, static))
+        found.append((dataset, args, static))
         return reduce(dataset, *args, **static)
 
     with patch.object(Dataset, "reduce", recording):
@@ -59,13 +67,13 @@ def passes_of(X, y, **options):
     return found
 
 
-def compile_pass(rows, dataset, args, static):
+def compile_pass(rows, dataset, args, static, dtype=None):
     """As `Dataset.reduce` would, if this many rows lay on the card."""
     mesh = Mesh(np.array([[h100()]]), shards.AXES)
 
     def on_card(part, spec):
-        shape = (rows, *part.shape[1:])
-        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(mesh, spec))
+        shape, sharding = (rows, *part.shape[1:]), NamedSharding(mesh, spec)
+        return jax.ShapeDtypeStruct(shape, dtype or part.dtype, sharding=sharding)
 
     def compiling(work, _, args, tiling):
         block = jax.tree.map(on_card, dataset.first, shards.layout(dataset.first))
@@ -80,10 +88,13 @@ def compile_pass(rows, dataset, args, static):
         return dataset.reduce(*args, **static)
 
 
-def counted(rows, passes):
-    each = [Counts.of(compile_pass(rows, *one)) for one in passes]
+def total(each):
     traffic, launches, temporaries = zip(*each, strict=True)
     return Counts(sum(traffic), sum(launches), max(temporaries))
+
+
+def counted(rows, passes, dtype=None):
+    return total(Counts.of(compile_pass(rows, *one, dtype)) for one in passes)
 
 
 def least_squares(rows, columns, dtype):
@@ -107,17 +118,26 @@ def refinement(rows, columns, dtype):
     return counted(rows, passes_of(table.X, table.y)[-1:])
 
 
-def _logistic_passes(columns, dtype, cells):
-    table = Table.of(columns, dtype, cells)
-    return passes_of(table.X, (table.signal + table.noise > 0).astype(dtype), loss="logistic")
-
-
 def gradient(rows, columns, dtype):
-    return counted(rows, _logistic_passes(columns, dtype, CELLS)[:1])
+    table = Table.of(columns, dtype)
+    return counted(rows, passes_of(table.X, table.classes, loss="logistic")[:1])
+
+
+@lru_cache(maxsize=1)
+def _logistic_passes(rows, columns):
+    """Those over the sample that a card would keep, its size, and those over all the rows."""
+    table = Table.of(columns, "float32", LOSS_CELLS)
+    size = rows // (rows * (columns + 2) // THINNED_CELLS | 1)
+    with patch.object(Dataset, "thinned", lambda all: all.holding(all.first.take(slice(size)))):
+        found = _recorded(table.X, table.classes, loss="logistic")
+    of_sample, of_all = ([p for p in found if len(p[0].first.X) == m] for m in (size, len(table.X)))
+    return of_sample, size, of_all
 
 
 def logistic_fit(rows, columns, dtype):
-    return counted(rows, _logistic_passes(columns, dtype, LOSS_CELLS))
+    of_sample, size, of_all = _logistic_passes(rows, columns)
+    copy = Counts(2 * size * (columns + 1) * np.dtype(dtype).itemsize, 2, 0)
+    return total([copy, counted(size, of_sample, dtype), counted(rows, of_all, dtype)])
 
 
 def compile_solve(rows, columns, dtype):

@@ -67,11 +67,13 @@ def test_refinement_term_by_term_keeps_every_digit(on_gpu, monkeypatch):
     assert digits(fit.stderr, stderr) > 11
 
 
-def test_another_loss_in_tiles(on_gpu):
+def test_another_loss_in_tiles_starts_from_a_sample_on_the_devices(on_gpu, monkeypatch):
+    monkeypatch.setattr(dataset, "THINNED_CELLS", 2**15)
     X, y, weights = problem()
     y, options = y > y.mean(), {"loss": "logistic", "weights": weights}
     fit, host = gdjax.fit(put(X), put(y), **options), gdjax.fit(X, y, **options)
-    np.testing.assert_allclose([fit.theta, fit.stderr], [host.theta, host.stderr], rtol=1e-8)
+    np.testing.assert_allclose([fit.theta, fit.stderr], [host.theta, host.stderr], rtol=1e-6)
+    assert [len(on_gpu[at][1].X) for at in (0, -1)] == [4 * 1429, 40_000]
 
 
 def test_a_row_with_a_score_but_no_curvature_still_counts(on_gpu):

@@ -34,6 +34,7 @@ HEIGHTS = (2**11, 2**16)  # enough rows to keep BLAS busy; few enough to sum acc
 MOST_CELLS = 2**24  # however few rows that leaves in a block
 OUTPUT_SHARE = 4  # a block has at least this many cells for each cell of its sums
 FEW_PRODUCTS = 2**32  # in a pass, that any machine is done with before its rates could be measured
+THINNED_CELLS, LEAST_STRIDE = 2**25, 7
 ROW_COPIES = 8  # that a precise product may hold at once
 TPU_ROUNDOFF = 2.0**-44  # a pair of float32 holds 48 bits, and its arithmetic loses a few
 
@@ -163,6 +164,14 @@ class Dataset:
     def holding(self, block: Block) -> "Dataset":
         """The same passes, over only this block."""
         return replace(self, source=replace(self.source, read=lambda: iter([block])))
+
+    def thinned(self) -> "Dataset | None":
+        """A large sample that stays on the accelerators, if the rows there are many times more."""
+        if not (block := self.in_place) or not shards.is_accelerator(self.placement[0]):
+            return None
+        if (stride := len(block.X) * self.width // THINNED_CELLS | 1) < LEAST_STRIDE:
+            return None
+        return self.holding(shards.thinned(block, stride))
 
     def changed(self, change: Callable[[Iterator[Block]], Iterable[Block]]) -> "Dataset":
         """Passes over what `change` makes of this host's blocks."""

@@ -181,6 +181,19 @@ def beside_rows(part: NDArray[Any], block: Block) -> jax.Array:
     return sent
 
 
+def thinned(block: Block, stride: int) -> Block:
+    """Every so many of each device's rows, where they lie."""
+    with own_settings():
+        found: Block = _thinned(block, stride, mesh_of(block))
+    return found
+
+
+@partial(jax.jit, static_argnames=("stride", "mesh"))
+def _thinned(block: Block, stride: int, mesh: Mesh) -> Any:
+    take, specs = partial(Block.take, rows=slice(None, None, stride)), layout(block)
+    return jax.shard_map(take, mesh=mesh, in_specs=(specs,), out_specs=specs)(block)
+
+
 def mapped(
     work: Callable[..., jax.Array], X: jax.Array, args: Any, height: int
 ) -> Iterator[NDArray[Any]]:

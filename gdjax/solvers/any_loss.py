@@ -99,6 +99,7 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> Run:
         elif guesses and len(sample.X) >= USEFUL_ROWS:
             run = descend(on_sample, evaluated(on_sample, point, True), unit, SAMPLE_TOL)
             if run.error < math.inf:
+                run = _on_more_rows(evaluate, run, unit)
                 points, hessian = [run.points[-1], *points], run.evaluation.hessian
 
     elif problem.loss.kinked:
@@ -127,6 +128,17 @@ def _minimise(evaluate: Evaluator, sample: Block, theta0: Floats | None) -> Run:
         distance = continuation.distance_to_flat_minimum(run.evaluation)
         return run._replace(error=distance / max(float(np.linalg.norm(run.points[-1].z[1:])), unit))
     return run
+
+
+def _on_more_rows(evaluate: Evaluator, run: Run, unit: float) -> Run:
+    """An accelerator can afford a far larger sample, whose better Hessian saves whole passes."""
+    if (thinned := evaluate.dataset.thinned()) is None:
+        return run
+    evaluate = replace(evaluate, dataset=thinned)
+    if not (start := evaluated(evaluate, run.points[-1], True)).evaluation.finite:
+        return run
+    closer = descend(evaluate, start, unit, SAMPLE_TOL)
+    return closer if closer.error < math.inf else run
 
 
 def _stage(evaluate: Evaluator, unit: float, stretch: float, point: Point) -> Point:
