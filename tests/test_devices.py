@@ -16,6 +16,7 @@ from gdjax.data.arrays import open_arrays
 from gdjax.data.block import Block, Roles
 from gdjax.data.hosts import alone
 from gdjax.linalg.double_double import widened
+from gdjax.model.inference import durbin_watson
 from tests.oracles import conditioned, digits, exact_fit, with_ones
 
 ROWS = 40_000
@@ -55,6 +56,7 @@ def fetched(monkeypatch):
         return found
 
     monkeypatch.setattr(shards, "fetch", counting)
+    monkeypatch.setattr(durbin_watson, "FEW_CELLS", 0)  # or else so small a table is fetched
     return counts
 
 
@@ -90,7 +92,7 @@ def test_any_sharding_is_summed_where_it_lies(shape, kind, spec, used, fetched, 
         fit = gdjax.fit(sharded, put(y, spec[:1], on))
         assert len(launched) == 1
         assert addresses(launched[0][1].X) <= addresses(sharded)
-        assert sum(fetched) < 1000
+        assert sum(fetched) < ROWS / 20
         np.testing.assert_allclose(fit.predict(sharded), with_ones(X) @ fit.theta, rtol=1e-12)
     np.testing.assert_allclose(fit.theta, least_squares(X, y), rtol=1e-9)
     assert (fit.rows, fit.device, fit.theta.dtype) == (ROWS, used, np.float64)

@@ -142,11 +142,11 @@ def loss_sums(
     sums, scores, curvatures = differentiate(h, block, pivot, loss, second)
     columns = terms if whitener is None else rounded(combine(terms, whitener, slices))
     if convex and fusing():
-        curves = curvatures > LEAST_CURVATURE * abs(scores)
+        curves = curvatures > LEAST_CURVATURE * jnp.abs(scores)
         root = jnp.sqrt(jnp.where(curves, curvatures, 0))
         both = side_by_side(columns, (scores / jnp.where(curves, curvatures, 1))[None], root)
         square = matmul(both.T, both)[1:-1]
-        missed = jnp.where(curves, 0, abs(curvatures) + abs(scores)).sum()
+        missed = jnp.where(curves, 0, jnp.abs(curvatures) + jnp.abs(scores)).sum()
         hessian, sides = square[:, 1:-1], square[:, 0]
         return _Sums(sums, scores.sum(), square[:, -1], hessian, sides, left_out=missed)
     found = _Sums(sums, scores.sum(), _along(columns, scores))
