@@ -112,7 +112,7 @@ def _sound_rows(block: Block, domain: Array) -> tuple[Array, Array]:
     parts = [block.X, block.y, *(part[:, None] for part in block[2:] if part is not None)]
     sound = jnp.stack([jnp.isfinite(part).all(axis=1) for part in parts]).all(axis=0)
     sound &= ((block.y >= domain[0]) & (block.y <= domain[1])).all(axis=1)
-    return (sound & (weights > 0)).sum(), (weights != 0).sum()
+    return (sound & (weights > 0)).sum(), jnp.count_nonzero(weights)
 
 
 def _merge(surveys: Iterable[Survey]) -> Survey:
