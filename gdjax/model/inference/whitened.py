@@ -1,4 +1,9 @@
-"""The covariance of θ from a whitener: classical, or a sandwich of any kind."""
+"""The covariance of θ from a whitener: classical, or a sandwich of any kind.
+
+The classical one is σ²(XᵀWX)⁻¹ for the squared loss, and H⁻¹ for a likelihood with no scale, where
+H is the Hessian of Σw·loss. For the user's own loss, with derivative ψ, it is
+H⁻¹ · Σwψ² / Σwψ′ · Σw / (m − rank). If ψ′ depends on the noise, H is the expected Hessian.
+"""
 
 import math
 from dataclasses import dataclass
