@@ -98,7 +98,8 @@ jax.tree_util.register_dataclass(
 
 def _cross_entropy(h: jax.Array, y: jax.Array) -> jax.Array:
     """For h and y (m, K), where y is 1 at the row's class. Its sum over the classes is the loss."""
-    return -y * jax.nn.log_softmax(h)
+    h = h - jax.lax.stop_gradient(h.max(axis=-1, keepdims=True))  # so that no exp overflows
+    return y * (jnp.log(jnp.exp(h).sum(axis=-1, keepdims=True)) - h)
 
 
 squared = Loss(lambda h, y: (h - y) ** 2 / 2, name="squared", of_residual=True, quadratic=True)

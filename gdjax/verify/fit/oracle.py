@@ -80,7 +80,7 @@ class Means(NamedTuple):
     shift: Floats  # A less its centre, (p,)
     square: Floats  # of that
     target_square: Floats  # (k,)
-    curvature: Floats  # |loss″|, ()
+    curvature: Any  # |loss″|, a number
 
 
 class Oracle:
