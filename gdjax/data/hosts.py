@@ -2,6 +2,9 @@
 
 Every host runs the whole fit, and only sums over rows travel. The hosts stay in step because they
 compute the same bits from the same sums, and every message carries a check that they do.
+
+A message is padded to a power of two and goes to every host. So if each of H hosts sends B bytes,
+each receives between (H − 1)·B and 2·(H − 1)·B, however many rows there are.
 """
 
 import hashlib
