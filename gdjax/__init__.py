@@ -51,7 +51,7 @@ if not TYPE_CHECKING:
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
-        if name in ("plot", "sklearn"):
+        if name in ("audit", "plot", "sklearn"):
             return import_module(f"gdjax.{name}")
         for module, names in _HOMES.items():
             if name in names:

@@ -52,7 +52,7 @@ def test_other_inputs_are_held_at_typical_values():
     model = fit(frame, "y")
     ax = model.plot(x="year", span=(2000, 2050))
     x, curve = ax.lines[0].get_data()
-    held = pd.DataFrame({"year": x, "town": "Arles", "size": frame["size"].median()})
+    held = pd.DataFrame({"year": x, "town": "Arles", "size": round(frame["size"].median(), 1)})
     assert (x[0], x[-1]) == (2000, 2050)
     assert_allclose(curve, model.predict(held))
     assert ax.get_title().startswith("at town = Arles, size = ")

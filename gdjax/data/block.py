@@ -1,5 +1,6 @@
 """What every source of data becomes: rows that can be read, and read again, in blocks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -112,11 +113,19 @@ def name_at(columns: Sequence[Column], at: int) -> str:
 
 
 def spans_of(names: Sequence[str], sample: Array) -> dict[str, list[float]]:
-    """Each column's least, middle and greatest value in some rows, for plots to go by."""
-    ordered = np.sort(np.asarray(sample, float), axis=0).T  # NaN goes last
-    known = (column[np.isfinite(column)] for column in ordered)
-    pairs = zip(names, known, strict=True)
-    return {name: x[[0, len(x) // 2, -1]].tolist() for name, x in pairs if len(x)}
+    """Each column's least, middle and greatest value in some rows, for plots to go by.
+
+    They are rounded to two digits of the range, so that a saved model gives no row away.
+    """
+    spans = {}
+    for name, column in zip(names, np.sort(np.asarray(sample, float), axis=0).T, strict=True):
+        if len(known := column[np.isfinite(column)]):
+            low, middle, high = known[[0, len(known) // 2, -1]].tolist()
+            digits = 1 - math.floor(
+                math.log10(high / 2 - low / 2 or abs(low) / 2 or 1) + math.log10(2)
+            )
+            spans[name] = [round(value, digits) for value in (low, middle, high)]
+    return spans
 
 
 def default_names(stem: str, count: int) -> list[str]:

@@ -129,7 +129,7 @@ def _auc(h: Floats, earlier: Floats, later: Floats) -> float:
     if not (earlier.any() and later.any()):
         return math.nan
     places = np.unique(h, return_inverse=True)[1]
-    earlier, later = np.bincount(places, earlier), np.bincount(places, later)
+    earlier, later = (np.bincount(places, each).astype(float) for each in (earlier, later))
     return float(later @ (earlier.cumsum() - earlier / 2) / earlier.sum() / later.sum())
 
 

@@ -61,7 +61,7 @@ def _coefficients(ax: Axes, x: Floats, thetas: Floats, selection: Selection) -> 
     k = thetas[0, 0].size
     slopes = thetas[:, first:].reshape(len(x), -1)
     sizes = np.nan_to_num(abs(slopes))
-    (moving,) = sizes.any(axis=0).nonzero()
+    moving = np.flatnonzero(sizes.any(axis=0))
     entry = (sizes[:, moving] > 0).argmax(axis=0)
     drawn = moving[np.lexsort((-sizes[entry, moving], entry))][:MOST_DRAWN]
     ax.axhline(0, color="black", linewidth=0.6)

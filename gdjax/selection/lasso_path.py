@@ -68,7 +68,7 @@ def _by_newton(X: Floats, square: Floats, y: Floats, theta: Floats, l1: Floats) 
         move = np.zeros_like(theta)
         move[active] = dpotrs(factor, (downhill - l1 * signs)[active])[0]
         crossing = (theta + move) * signs < 0
-        settled = not crossing.any() and move @ move <= SETTLED**2 * (theta @ theta)
+        settled = not crossing.any() and bool(move @ move <= SETTLED**2 * (theta @ theta))
         if crossing.any():  # go as far as the first zero, so that the cost never rises
             zero_at = np.divide(-theta, move, out=np.full(len(move), np.inf), where=crossing)
             leaving, factor = zero_at == zero_at.min(), None

@@ -13,7 +13,7 @@ from gdjax.errors import DataError
 from gdjax.io.choose import Chosen, choose, choose_names, first_batch, on_every_host
 from gdjax.io.encode import Encoding, Unseen
 from gdjax.io.formula.categories import Coding, coding_of, ordered
-from gdjax.io.formula.formula import Formula, columns_in
+from gdjax.io.formula.formula import Formula, columns_in, formula_inputs
 from gdjax.io.formula.learn import find_factors, learn_states
 from gdjax.io.formula.listed import column_of, function_of
 from gdjax.io.formula.matrix import TermLayout, full_rank
@@ -151,7 +151,7 @@ def _keep_levels(formula: Formula, found: Sequence[Column], codings: dict[str, C
 
 
 def _spans(table: FormulaTable) -> dict[str, list[float]]:
-    numeric = [column for column in table.formula.inputs.values() if column.kind != "category"]
+    numeric = [c for c in formula_inputs(table.dialect.reading) if c.kind != "category"]
     names = [column.name for column in numeric]
     if not (0 < len(names) <= MOST_SPANNED and (batch := first_batch(table, names))):
         return {}

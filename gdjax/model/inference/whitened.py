@@ -175,7 +175,7 @@ def _by_expected_hessian(minimum: Minimum, sums: LossSums, kind: Kind) -> _White
         meat = Meat(_pooled_variance(minimum, sums, curvature.shape), np.zeros((rank, 0)), spare)
     else:
         meat = _meat(minimum, whitener, False, kind)
-    return _Whitened.of(meat, np.linalg.inv(curvature.shape), curvature.mean)
+    return _Whitened.of(meat, np.asarray(np.linalg.inv(curvature.shape), float), curvature.mean)
 
 
 def _pooled_variance(minimum: Minimum, sums: LossSums, shape: Floats) -> Floats:
