@@ -5,8 +5,9 @@
 Each of its solvers gets the loosest tolerance with which J comes within 1e-6 of the least.
 """
 
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -59,20 +60,21 @@ def peer(X: Any, y: Any, l2: float, solver: str, tol: float) -> Any:
 def row(title: str, X: Any, y: Any, l2: float) -> list[str]:
     ours = partial(gdjax.fit, X, y, loss="multinomial", l2=l2)
     least = cost(X, y, l2, ours().theta)
-    runners: dict[str, Callable[[], Any]] = {}
+    own, times = race({"gdjax": ours}, rounds=1)["gdjax"].warm, {}
     small = X.shape[1] * (y.max() + 1) < 1000
-    for solver in ["lbfgs", "newton-cg", *["newton-cholesky"] * int(small)]:
+    for solver in ["newton-cg", "lbfgs", *["newton-cholesky"] * int(small)]:
         for tol in TOLERANCES:
-            theta, iterations = (run := partial(peer, X, y, l2, solver, tol))()
-            assert cost(X, y, l2, theta) > least * (1 - 1e-10)
-            if cost(X, y, l2, theta) <= least * (1 + SAME_COST):
-                runners[solver] = run
-            if solver in runners or iterations >= MOST_ITERATIONS:
+            start = time.perf_counter()
+            theta, iterations = peer(X, y, l2, solver, tol)
+            seconds, reached = time.perf_counter() - start, cost(X, y, l2, theta)
+            assert reached > least * (1 - 1e-10)
+            if reached <= least * (1 + SAME_COST):
+                times[solver] = seconds
+            beaten = seconds >= min(times.values(), default=np.inf)
+            if beaten or iterations >= MOST_ITERATIONS:
                 break
-    times = race({"gdjax": ours, **runners}, rounds=1)
-    best, own = min(runners, key=lambda name: times[name].warm), times["gdjax"].warm
-    theirs = times[best].warm
-    return [title, duration(own), f"{best}: {duration(theirs)}", f"{theirs / own:.1f}×"]
+    best = min(times, key=times.__getitem__)
+    return [title, duration(own), f"{best}: {duration(times[best])}", f"{times[best] / own:.1f}×"]
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import gdjax
 from gdjax.data import cores, threads
 from gdjax.data.arrays import open_arrays
 from gdjax.data.batches import open_batches
+from gdjax.data.block import Roles
 from gdjax.data.dataset import Dataset
 from gdjax.data.hosts import alone
 
@@ -198,7 +199,7 @@ def test_a_pass_keeps_to_threadpool_limits_and_has_blas_to_itself(threaded_blas,
         seen.append((threading.get_ident(), *blas_threads()))
         return block.X.sum()
 
-    arrays = open_arrays(TALL, TALL[:, 0], None, None, alone)
+    arrays = open_arrays(TALL, TALL[:, 0], Roles(), [], alone)
     dataset = Dataset(open_batches(tall_batches, alone) if function else arrays, 8, [])
     with threadpool_limits(limit):
         for run in (dataset.reduce, lambda work: list(dataset.scan(work))):
@@ -225,7 +226,7 @@ def test_the_users_code_has_its_own_blas(threaded_blas):
 
 
 def test_blas_is_restored_after_a_fault(threaded_blas):
-    dataset = Dataset(open_arrays(TALL, TALL[:, 0], None, None, alone), 8, [])
+    dataset = Dataset(open_arrays(TALL, TALL[:, 0], Roles(), [], alone), 8, [])
     for run in (dataset.reduce, lambda work: list(dataset.scan(work))):
         with pytest.raises(ZeroDivisionError):
             run(lambda block: 1 / 0)

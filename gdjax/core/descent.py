@@ -111,6 +111,7 @@ def run(
     """
     steps = arguments.whole_number("steps", steps, 0)
     data, learning_rate = arguments.arrays("data", data), arguments.rate(learning_rate)
+    arguments.check_update(learning_rate, optimizer)
     learning_rate, optimizer = arguments.with_fixed_rate(learning_rate, optimizer)
     solver = GradientDescent(
         _hashable(cost),
