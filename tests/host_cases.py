@@ -23,6 +23,7 @@ X = rng.normal(size=(ROWS, 3)) + np.linspace(0, 3, ROWS)[:, None]
 Y = X @ [1, -2, 0.5] + rng.normal(size=ROWS)
 WEIGHTS, CLUSTERS = rng.uniform(0.5, 2, ROWS), np.arange(ROWS) // 100
 MONTHS = np.arange(ROWS) % 12
+SIZES = np.array(["small", "medium", "large"])[np.digitize(Y, [-2, 1])]
 DAYS = np.array([date.fromordinal(700_000 + cluster) for cluster in CLUSTERS])
 CITIES = np.where(np.arange(ROWS) < 5000, rng.choice(["Oslo", "Rome"], ROWS), "Bern")
 HARD = conditioned(rng, ROWS, 3, 1e10)[::30]
@@ -90,6 +91,8 @@ def cases(host, folder):
         "replicated": lambda: fit(spread(X), spread(Y)),
         "streamed": lambda: fit(x, y, device=jax.devices()),
         "logistic": lambda: fit(x, y > 0, loss="logistic", cov="HC1"),
+        "classes": lambda: fit(x, SIZES[own], loss="multinomial", cov=CLUSTERS[own]),
+        "offset": lambda: fit(x, np.exp(y / 9), loss="gamma", offset=WEIGHTS[own]),
         "clustered": lambda: fit(x, y, cov=CLUSTERS[own]),
         "clustered by date": lambda: fit(x, y, cov=DAYS[own]),
         "HAC": lambda: fit(x, y, cov=gdjax.HAC(30), weights=WEIGHTS[own]),

@@ -200,7 +200,7 @@ def test_a_pass_keeps_to_threadpool_limits_and_has_blas_to_itself(threaded_blas,
         return block.X.sum()
 
     arrays = open_arrays(TALL, TALL[:, 0], Roles(), [], alone)
-    dataset = Dataset(open_batches(tall_batches, alone) if function else arrays, 8, [])
+    dataset = Dataset(open_batches(tall_batches, "never", [], alone) if function else arrays, 8, [])
     with threadpool_limits(limit):
         for run in (dataset.reduce, lambda work: list(dataset.scan(work))):
             seen.clear()

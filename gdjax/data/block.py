@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -124,7 +125,8 @@ def spans_of(names: Sequence[str], sample: Array) -> dict[str, list[float]]:
             digits = 1 - math.floor(
                 math.log10(high / 2 - low / 2 or abs(low) / 2 or 1) + math.log10(2)
             )
-            spans[name] = [round(value, digits) for value in (low, middle, high)]
+            with suppress(OverflowError):  # at the very end of float64's range
+                spans[name] = [round(value, digits) for value in (low, middle, high)]
     return spans
 
 
