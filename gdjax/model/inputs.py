@@ -19,6 +19,8 @@ from gdjax.io.table import is_table
 from gdjax.model.inference.kinds import explaining, groupings
 from gdjax.model.options import Options
 
+NO_OFFSET = "the multinomial loss takes no offset, which would move all classes alike"
+
 
 @contextmanager
 def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tuple[Dataset, Terms]]:
@@ -34,9 +36,8 @@ def opened(X: Any, y: Any, options: Options, labels: Any = None) -> Iterator[tup
             source = open_source(X, y, roles, gather)
         source = moved_to_y(source) if options.row_loss.of_residual else source
         terms = terms_of(source.columns, len(source.targets), options)
-        options.start(
-            terms.count, outputs_of(source, options)
-        )  # refuses a wrong shape before any pass
+        outputs = outputs_of(source, options)
+        options.start(terms.count, outputs)  # refuses a wrong shape before any pass
         if labels is None and clusters and 1 in (len(source.groups), len(source.second_groups)):
             raise DataError("clustered errors need at least 2 clusters")
         yield Dataset(source, width_of(source, terms), devices, gather), terms
@@ -54,7 +55,7 @@ def terms_of(columns: tuple[Column, ...], targets: int, options: Options) -> Ter
 def outputs_of(source: Source, options: Options) -> int:
     """The columns of θ."""
     if options.row_loss.per_class and source.reading.offset:
-        raise DataError("the multinomial loss takes no offset, which would move all classes alike")
+        raise DataError(NO_OFFSET)
     return len(source.reading.classes if options.row_loss.per_class else source.targets)
 
 

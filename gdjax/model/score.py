@@ -112,9 +112,9 @@ def _class_score(model: Predictor, source: Source) -> ClassScore:
     dataset.sample(1)  # raises if there are no rows
     parts, ranks = zip(*dataset.scan(judge), strict=True)
     sums = dataset.total(parts)
-    if not (np.isfinite(sums.squares + sums.loss) and (weight := sums.classes.sum()) > 0):
+    weight = sums.classes.sum()
+    if not (np.isfinite(sums.squares + sums.loss) and weight > 0):
         check_rows(dataset, model.loss)
-        weight = sums.classes.sum()
     scatter = sums.squares - sums.classes @ sums.classes / weight
     r2 = float(share_explained(np.array(sums.missed), scatter))
     left_out = source.left_out.missing + source.left_out.unseen

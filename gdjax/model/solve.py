@@ -24,7 +24,7 @@ from gdjax.data.labels import as_labels, check_classes
 from gdjax.design.design import Design, combine
 from gdjax.design.terms import Degree, check_factorable
 from gdjax.errors import DataError, refuse_fork
-from gdjax.model.inputs import terms_of
+from gdjax.model.inputs import NO_OFFSET, terms_of
 from gdjax.model.options import Options
 from gdjax.solvers import problem
 from gdjax.solvers.plain_descent import Update
@@ -171,7 +171,7 @@ def _numbers(values: Any, name: str) -> Any:
 def _by_class(y: Any, offset: ArrayLike | None) -> Any:
     """With a column for each class, in the sorted order of the labels."""
     if offset is not None:
-        raise DataError("the multinomial loss takes no offset, which would move all classes alike")
+        raise DataError(NO_OFFSET)
     if np.shape(y)[1:] > (1,):
         return y
     if isinstance(y, jax.core.Tracer):

@@ -86,6 +86,14 @@ def _differentiate(
     return Derivatives(jnp.array(sums), counted(scores), counted(curvatures))
 
 
+def padded(part: Array) -> Floats:
+    """Host values in float64, with zeros added along the last axis, which is that of the rows."""
+    values, rows = np.asarray(part, float), part.shape[-1]
+    if extra := max(LEAST_ROWS, 2 ** (rows - 1).bit_length()) - rows:
+        return np.concatenate([values, np.zeros((*values.shape[:-1], extra))], axis=-1)
+    return values
+
+
 def differentiate(h: Array, block: Block, pivot: Array, loss: Loss, second: bool) -> Derivatives:
     """Of the loss at h (b,) plus any offset, on the host or on a device."""
     rows, xp = len(h), namespace(h)
@@ -93,9 +101,7 @@ def differentiate(h: Array, block: Block, pivot: Array, loss: Loss, second: bool
     parts = [h, block.y[:, 0], xp.ones(rows) if block.weights is None else block.weights]
     if xp is not np:
         return Derivatives(*_differentiate(*parts, pivot, loss, second))
-    parts = [np.asarray(part, float) for part in parts]
-    if extra := max(LEAST_ROWS, 2 ** (rows - 1).bit_length()) - rows:
-        parts = [np.concatenate([part, np.zeros(extra)]) for part in parts]
+    parts = list(map(padded, parts))
     with float64_on():
         sums, scores, curvatures = map(np.asarray, _differentiate(*parts, pivot, loss, second))
     return Derivatives(sums, scores[:rows], curvatures[:rows])

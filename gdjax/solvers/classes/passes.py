@@ -15,10 +15,10 @@ from gdjax.core.losses import multinomial
 from gdjax.data.block import Block
 from gdjax.data.devices import float64_on
 from gdjax.design.design import Design
+from gdjax.solvers.evaluate import padded
 from gdjax.solvers.large.passes import row_weights
 
 Gauge: TypeAlias = Literal["none", "totals", "diagonal"]  # how much of the curvature to sum
-LEAST_ROWS = 256  # blocks are padded to a power of two from this on, so few shapes are compiled
 
 
 class Derivatives(NamedTuple):
@@ -44,8 +44,7 @@ def differentiate(h: Array, block: Block) -> Derivatives:
     parts, rows = [h, block.y[:, 0].astype(float), row_weights(block)], h.shape[1]
     if namespace(h) is not np:
         return Derivatives(*_differentiate(*parts))
-    if extra := max(LEAST_ROWS, 2 ** (rows - 1).bit_length()) - rows:
-        parts = [np.concatenate([a, np.zeros((*a.shape[:-1], extra))], axis=-1) for a in parts]
+    parts = list(map(padded, parts))
     with float64_on():
         sums, scores = map(np.asarray, _differentiate(*parts))
     return Derivatives(sums, scores[:, :rows])

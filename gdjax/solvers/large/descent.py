@@ -156,9 +156,8 @@ class LargeDescent:
         guess, mean = np.zeros_like(self.problem.sizes), self._mean_y[()]
         if self.problem.design.intercept:
             sample = survey_sample(self.problem.passes.dataset)
-            offsets = np.zeros(1)
             given = np.asarray([] if sample.offset is None else sample.offset, float)
-            offsets = given[np.isfinite(given)] if np.isfinite(given).any() else offsets
+            offsets = given[np.isfinite(given)] if np.isfinite(given).any() else np.zeros(1)
             levels = means.levels(mean, np.zeros(1))
             with float64_on():
                 costs = np.asarray(self.problem.wanted.loss(levels, np.full(3, mean)))  # type: ignore[arg-type]
